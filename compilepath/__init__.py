@@ -1,0 +1,7 @@
+"""A `torch.compile` plugin that trains recommendation models in one graph."""
+
+from compilepath.errors import InvalidBatchError, SlowPathWarning
+from compilepath.step import compile_step
+from compilepath.wrapper import compile
+
+__all__ = ["InvalidBatchError", "SlowPathWarning", "compile", "compile_step"]

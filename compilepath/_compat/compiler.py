@@ -1,0 +1,122 @@
+"""Tracing to ATen, and Inductor."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+
+from compilepath._compat.probe import require
+
+if TYPE_CHECKING:
+    _CustomGraphPass = object
+else:
+    _CustomGraphPass = require("torch._inductor.custom_graph_pass:CustomGraphPass")
+
+_compile_fx = require("torch._inductor.compile_fx:compile_fx")
+_inductor_config = require("torch._inductor:config")
+_mode_options = require("torch._inductor:list_mode_options")
+_shape_config = require("torch.fx.experimental:_config")
+_tracing_context = require("torch._guards:TracingContext.get")
+_python_dispatcher = require("torch._dispatch.python:enable_python_dispatcher")
+_detect_fake_mode = require("torch._guards:detect_fake_mode")
+_no_autocast = require("torch:_C._DisableAutocast")
+
+# What `fullgraph=True` raises when a function does not fit in one graph.
+NOT_ONE_GRAPH = tuple(
+    require(f"torch._dynamo.exc:{name}")
+    for name in ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
+)
+
+GraphPass = Callable[[fx.Graph], None]
+
+
+def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile`'s `mode` and `options` as Inductor settings."""
+    settings = {**(_mode_options(mode) if mode else {}), **{k.replace("-", "_"): v for k, v in options.items()}}
+    unknown = settings.keys() - _inductor_config.get_config_copy().keys()
+    if unknown:
+        raise ValueError(f"unknown option {min(unknown)!r}; torch._inductor.list_options() names the known ones")
+    return settings
+
+
+def run_inductor(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], passes: Sequence[GraphPass]
+) -> Callable[..., Any]:
+    """`passes` see the functional ATen graph, ahead of Inductor's own."""
+    hook = "post_grad_custom_pre_pass"
+    users_pass = settings.get(hook, getattr(_inductor_config, hook))
+    ours = _Passes(passes, users_pass)
+    return _compile_fx(graph, list(inputs), config_patches={**settings, hook: ours})
+
+
+class _Passes(_CustomGraphPass):
+    def __init__(self, passes: Sequence[GraphPass], users_pass: Any) -> None:
+        self._passes, self._users_pass = passes, users_pass
+        # Inductor's cache key leaves this setting out, although the guards depend on it.
+        self._oblivious = _shape_config.backed_size_oblivious
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for run in self._passes:
+            run(graph)
+        if self._users_pass is not None:
+            self._users_pass(graph)
+
+    def uuid(self) -> Any:
+        """Part of the key of Inductor's cache. None turns that cache off."""
+        users = "" if self._users_pass is None else getattr(self._users_pass, "uuid", lambda: None)()
+        names = tuple(run.__name__ for run in self._passes)
+        return None if users is None else (_source_digest(), names, self._oblivious, users)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def fake_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """The backend's example inputs as fake tensors, with the symbols that Dynamo gave them."""
+    context = _tracing_context()
+
+    def fake(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        symbols = context.tensor_to_context.get(value)
+        source = symbols and symbols.tensor_source
+        return context.fake_mode.from_tensor(
+            value, static_shapes=symbols is None, symbolic_context=symbols, source=source, trace=False
+        )
+
+    return [fake(value) for value in inputs]
+
+
+def fake_like(tensor: Tensor) -> Tensor:
+    with _tracing_context().fake_mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+    with _tracing_context().fake_mode, _python_dispatcher(), fx.traceback.preserve_node_meta():
+        return make_fx(function)(*fakes)
+
+
+def replay(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Runs a graph under `trace_to_aten`, so that its data-dependent sizes keep their symbols."""
+    return PropagateUnbackedSymInts(graph).run(*inputs)
+
+
+def autocast_off() -> contextlib.AbstractContextManager[None]:
+    return _no_autocast()
+
+
+@contextlib.contextmanager
+def fake_mode_of(fakes: Any) -> Iterator[None]:
+    with _detect_fake_mode(fakes), _python_dispatcher():
+        yield

@@ -1,0 +1,125 @@
+"""Keeps a lookup in step with the module that owns its tables."""
+
+from abc import abstractmethod
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, nn
+
+from compilepath._compat.modules import GLOBAL_MODULE_HOOKS, hooks_of, parameters_of
+from compilepath._compat.tracing import untraced
+from compilepath._compat.watch import Watch
+from compilepath.kernels.select import kernels_for
+from compilepath.kernels.tables import TableSet
+from compilepath.kernels.variant import TABLE_TYPES
+from compilepath.optim.backward import TrainedLookup
+from compilepath.sparse.layout import Layout
+
+_PLAIN_OPTIONS = {"max_norm": None, "padding_idx": None, "scale_grad_by_freq": False}
+_OPTIONS: dict[type[nn.Module], Any] = {
+    nn.Embedding: attrgetter(*_PLAIN_OPTIONS, "sparse"),
+    nn.EmbeddingBag: attrgetter(*_PLAIN_OPTIONS, "sparse", "mode"),
+}
+
+
+class Unfusable(Exception):
+    """The module must run its own `forward`. The message says why."""
+
+
+class Form(NamedTuple):
+    """All that a graph depends on. It is guarded as a plain tuple."""
+
+    obstacle: str = ""
+    width: int = 0
+    features: int = 0
+    first_key: str = ""
+    weighted: bool = False
+    trainable: bool = False
+
+
+class ModuleLookup(TrainedLookup):
+    def __init__(self, module: nn.Module, choice: str) -> None:
+        super().__init__()
+        self._module, self._choice = ref(module), choice
+        self._watch: Watch | None = None
+        self._form: tuple[Any, ...] = ()
+        self.explained = False
+
+    @abstractmethod
+    def read(self, module: Any, watch: Watch) -> tuple[Layout, list[Tensor], list[Tensor]]:
+        """The layout, its tables, and those among them whose gradient is sparse in eager."""
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        self.refresh()
+        return self._form
+
+    def refresh(self) -> None:
+        module = self._module()
+        if module is None or (self._watch is not None and self._watch.holds()):
+            return
+        watch = Watch()
+        try:
+            with torch.inference_mode(False):
+                self._form = tuple(self._build(module, watch))
+        except Unfusable as obstacle:
+            self._form = tuple(Form(f"{type(module).__name__} runs its own forward, because {obstacle}"))
+        self._watch = watch
+
+    def _build(self, module: nn.Module, watch: Watch) -> Form:
+        if any([watch.size(hooks) for hooks in GLOBAL_MODULE_HOOKS]):  # noqa: C419
+            raise Unfusable("a global module hook is registered")
+        layout, weights, sparse = self.read(module, watch)
+        if not layout.features:
+            raise Unfusable("it has no tables")
+        devices = {weight.device for weight in weights}
+        kernels = kernels_for(self._choice, weights[0].device)
+        if kernels is None or len(devices) > 1:
+            raise Unfusable(f"kernels={self._choice!r} serves no tables on {' and '.join(sorted(map(str, devices)))}")
+        self.tables = TableSet(layout, weights, kernels, sparse)
+        trainable = any([watch.trainable(weight) for weight in weights])  # noqa: C419
+        return Form("", layout.width, len(layout.features), layout.features[0].key, layout.weighted, trainable)
+
+
+def read_table(name: str, table: nn.Module, expected: type[nn.Module], watch: Watch) -> Tensor:
+    """The weight of an `nn.EmbeddingBag` or `nn.Embedding` that kernels can stand in for."""
+    if watch.value(type, table) is not expected or watch.item(vars(table), "forward") is not None:
+        raise Unfusable(f"table {name!r} is not a plain {expected.__name__}")
+    if any([watch.size(hooks) for hooks in hooks_of(table)]):  # noqa: C419
+        raise Unfusable(f"table {name!r} has a module hook")
+    watch.value(_OPTIONS[expected], table)
+    for option, plain in _PLAIN_OPTIONS.items():
+        if getattr(table, option) != plain:
+            raise Unfusable(f"table {name!r} sets {option}")
+    weight = watch.item(parameters_of(table), "weight")
+    if type(weight) is not nn.Parameter:
+        raise Unfusable(f"the weight of table {name!r} is not a plain parameter")
+    watch.memory(weight)
+    if weight.dtype not in TABLE_TYPES or not weight.is_contiguous() or not weight.size(1):
+        raise Unfusable(f"table {name!r} is not a contiguous float32, float16 or bfloat16 matrix")
+    return weight
+
+
+class Lookups:
+    """One module's lookups, by `kernels` choice."""
+
+    _of_module: "WeakKeyDictionary[nn.Module, Lookups]" = WeakKeyDictionary()
+
+    def __init__(self, module: nn.Module, kind: type[ModuleLookup]) -> None:
+        self._module, self._kind = ref(module), kind
+        self._by_choice: dict[str, ModuleLookup] = {}
+
+    @classmethod
+    def of(cls, module: nn.Module, kind: type[ModuleLookup]) -> "Lookups":
+        lookups = cls._of_module.get(module)
+        if lookups is None:
+            lookups = cls._of_module[module] = cls(module, kind)
+        return lookups
+
+    @untraced
+    def __getitem__(self, choice: str) -> ModuleLookup:
+        if choice not in self._by_choice:
+            self._by_choice[choice] = self._kind(self._module(), choice)  # type: ignore[arg-type]
+        return self._by_choice[choice]

@@ -1,0 +1,42 @@
+"""Swaps a foreign method for a traceable one, only while Dynamo traces for compilepath."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compilepath._compat.tracing import active_backend, untraced
+
+
+@torch.compiler.assume_constant_result
+def tracing_kernels() -> str | None:
+    """The `kernels` choice of the compilation in progress, or None if it is another backend's."""
+    backend, keywords = active_backend()
+    default = getattr(backend, "compilepath_kernels", None)
+    return default and (keywords.get("options") or {}).get("kernels", default)
+
+
+def redirect(cls: type, name: str, traced: Callable[..., Any]) -> None:
+    """`traced(original, self, ...)` runs in place of the method. Eager code and other backends get the original."""
+    original = getattr(cls, name)
+    is_tracing, is_ours = torch.compiler.is_dynamo_compiling, tracing_kernels
+
+    def shim(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() and is_ours():
+            return traced(original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    # TorchScript reads the original's source but looks names up in the shim's globals, so they must be the same.
+    # Dynamo caches by code object, so each shim needs its own.
+    code = shim.__code__.replace(co_name=name)
+    function = types.FunctionType(code, original.__globals__, name, None, shim.__closure__)
+    setattr(cls, name, functools.update_wrapper(function, original))
+
+
+def expose(cls: type, read: Callable[[Any], Any]) -> None:
+    """Gives instances a `_compilepath` attribute for `read_outside`. They store nothing, so copies stay clean."""
+    prop = property(untraced(read))
+    cls._compilepath = prop  # type: ignore[attr-defined]
+    cls.__jit_unused_properties__ = [*getattr(cls, "__jit_unused_properties__", ()), "_compilepath"]  # type: ignore[attr-defined]

@@ -1,0 +1,59 @@
+"""TorchRec's optimizers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+from torchrec import optim
+
+from compilepath.optim import rules, slots
+
+# FBGEMM's defaults, which is what a placeholder means once TorchRec has sharded its table.
+_PLACEHOLDER_DEFAULTS = {
+    "lr": 0.01,
+    "eps": 1e-8,
+    "betas": (0.9, 0.999),
+    "weight_decay": 0.0,
+    "lr_decay": 0.0,
+    "initial_accumulator_value": 0.0,
+}
+
+
+@dataclass(frozen=True)
+class FusedAdam(rules.SparseAdam):
+    """FBGEMM's Adam: as SparseAdam, but epsilon is added after the bias correction."""
+
+    def row_coefficients(self, group: rules.Group, step: float) -> tuple[float, ...]:
+        rate, epsilon, *rest = super().row_coefficients(group, step)
+        return rate, epsilon * math.sqrt(1 - group["betas"][1] ** step), *rest
+
+
+def _set_up(placeholder: Any) -> None:
+    """A placeholder only records its arguments. This gives it groups and a state dict, as other optimizers have."""
+    if "param_groups" in vars(placeholder):
+        return
+    given = dict(placeholder._kwargs)
+    if "learning_rate" in given:
+        given["lr"] = given.pop("learning_rate")
+    betas = given.get("betas", _PLACEHOLDER_DEFAULTS["betas"])
+    given["betas"] = (given.pop("beta1", betas[0]), given.pop("beta2", betas[1]))
+    Optimizer.__init__(placeholder, placeholder._params, {**_PLACEHOLDER_DEFAULTS, **given})
+
+
+def _unless_fbgemm_only(rule: rules.Rule) -> Any:
+    def choose(group: rules.Group) -> rules.Rule | None:
+        known = {*_PLACEHOLDER_DEFAULTS, "params", "initial_lr"}
+        return rule if known.issuperset(group) and not group["weight_decay"] else None
+
+    return choose
+
+
+def install() -> None:
+    rules.RULES[optim.RowWiseAdagrad] = lambda group: rules.Adagrad(group["weight_decay"] != 0, rowwise=True)
+    for placeholder, rule in ((optim.SGD, rules.SGD()), (optim.Adagrad, rules.Adagrad()), (optim.Adam, FusedAdam())):
+        rules.RULES[placeholder] = _unless_fbgemm_only(rule)
+        slots.PLACEHOLDERS[placeholder] = _set_up
+    slots.CONTAINERS[optim.KeyedOptimizerWrapper] = lambda wrapper: [wrapper._optimizer]
+    slots.CONTAINERS[optim.OptimizerWrapper] = lambda wrapper: [wrapper._optimizer]
+    slots.CONTAINERS[optim.CombinedOptimizer] = lambda combined: [each for _, each in combined.optimizers]

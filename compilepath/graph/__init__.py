@@ -1,0 +1,1 @@
+"""Turns the graphs that Dynamo captures into compiled programs."""

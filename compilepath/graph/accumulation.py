@@ -1,0 +1,62 @@
+"""Gradients that wait for the last batch of an accumulation window."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from compilepath.kernels.tables import TableSet
+from compilepath.optim.lazy_gradient import lazy_gradients
+from compilepath.sparse.batch import Call
+
+
+class Accumulation:
+    """Shared by all of a step's graphs. Tables keep their batches, so nothing here has a table's size."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.done = steps, 0
+        self.called: list[TableSet] = []
+        self.calls: list[Call] = []
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._held_tables: dict[int, Tensor] = {}
+        self._waiting: set[int] = set()
+
+    @property
+    def is_last(self) -> bool:
+        return self.done == self.steps - 1
+
+    def buffer(self, parameter: Tensor) -> Tensor:
+        """The parameter's sum so far. The graph adds to it, and clears it after the last batch."""
+        _, total = self._buffers.get(id(parameter), (None, None))
+        if total is None or total.shape != parameter.shape:
+            total = torch.zeros_like(parameter, requires_grad=False)
+        self._buffers[id(parameter)] = (parameter, total.to(parameter.detach()))
+        return self._buffers[id(parameter)][1]
+
+    def hold(self, called: Sequence[TableSet], calls: Sequence[Call], tables: Sequence[Tensor]) -> None:
+        self.called += called
+        self.calls += [call.clone() for call in calls]
+        self._held_tables.update((id(table), table) for table in tables)
+
+    def is_served_by(self, parameters: Sequence[Tensor], by_row: Sequence[Tensor]) -> bool:
+        """Whether a graph that steps these would leave none of the waiting gradients out, and count none twice."""
+        return not self.done or (
+            self._waiting == set(map(id, parameters)) and self._held_tables.keys() == set(map(id, by_row))
+        )
+
+    def advance(self, parameters: Sequence[Tensor] = ()) -> None:
+        self.done = (self.done + 1) % self.steps
+        self._waiting = set(map(id, parameters)) if self.done else set()
+        if not self.done:
+            self.called, self.calls, self._held_tables = [], [], {}
+
+    def spill(self) -> None:
+        """Moves what is waiting into `.grad`, so that the optimizers themselves can finish the window."""
+        tables = list(self._held_tables.values())
+        for table, grad in zip(tables, lazy_gradients(tables, self.called, self.calls) if tables else ()):
+            table.grad = grad
+        for key, (parameter, total) in self._buffers.items():
+            if key in self._waiting and key not in self._held_tables:
+                parameter.grad = total.clone()
+            total.zero_()
+        self.called, self.calls, self._held_tables, self._waiting = [], [], {}, set()

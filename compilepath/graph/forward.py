@@ -1,0 +1,40 @@
+"""Compiles a graph whose backward pass, if any, the user runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from compilepath.graph.settings import Settings
+from compilepath.ops.library import owner_if_handle, owner_of
+
+
+@dataclass(frozen=True)
+class ForwardBackend:
+    """Equal backends share Dynamo's cache."""
+
+    settings: Settings
+
+    @property
+    def compilepath_kernels(self) -> str:
+        return self.settings.kernels
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = self.settings.compile(graph, inputs)
+        handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
+        if not handles:
+            return compiled
+
+        def run(*arguments: Any) -> Any:
+            if not torch.is_grad_enabled() and not enables_grad:
+                return compiled(*arguments)
+            linked = list(arguments)
+            with torch.enable_grad():
+                for index in handles:
+                    linked[index] = owner_of(linked[index]).linked_handle()
+            return compiled(*linked)
+
+        enables_grad = any("grad_enabled" in getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+        return run

@@ -1,0 +1,46 @@
+"""Makes a bad batch change nothing."""
+
+import operator
+
+import torch
+from torch import fx
+
+from compilepath.graph.nodes import call, calls_to
+from compilepath.ops.lookup import check_bags
+
+aten = torch.ops.aten
+
+
+def guard_writes(graph: fx.Graph) -> None:
+    """Every write to an input waits for the batch checks, and is masked by them.
+
+    Otherwise Inductor may advance BatchNorm's statistics, say, before a later check raises.
+    """
+    checks = calls_to(graph, check_bags)
+    writes = [node for node in calls_to(graph, aten.copy_.default) if node.all_input_nodes[0].op == "placeholder"]
+    if not checks or not writes:
+        return
+    with graph.inserting_before(writes[0]):
+        sound = all_sound(graph, checks)
+    for write in writes:
+        old, new = write.args[:2]
+        if old.meta["val"].device == sound.meta["val"].device and not _is_custom_mutation(new):  # type: ignore[union-attr]
+            with graph.inserting_before(write):
+                write.update_arg(1, call(graph, aten.where.self, sound, new, old))
+
+
+def all_sound(graph: fx.Graph, checks: list[fx.Node]) -> fx.Node:
+    sound = call(graph, operator.getitem, checks[0], 2)
+    for check in checks[1:]:
+        sound = call(graph, aten.logical_and.default, sound, call(graph, operator.getitem, check, 2))
+    return sound
+
+
+def _is_custom_mutation(node: object) -> bool:
+    """Whether an operator declared this write. It then runs in place, and masking it would force a copy."""
+    if not isinstance(node, fx.Node) or node.target is not operator.getitem:
+        return False
+    producer = node.all_input_nodes[0]
+    return getattr(producer.target, "__name__", "").startswith("auto_functionalized") and (
+        getattr(producer.args[0], "namespace", None) == "compilepath"
+    )

@@ -1,0 +1,191 @@
+"""Decides how a whole-step graph trains each parameter, and holds what it needs at run time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from compilepath._compat.watch import Watch
+from compilepath.graph.accumulation import Accumulation
+from compilepath.ops.library import new_handle, owner_of
+from compilepath.optim import rows, slots
+from compilepath.optim.rules import Rule
+from compilepath.optim.schedule import Schedule
+from compilepath.sparse.batch import Call
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the user asked of a step."""
+
+    optimizers: Sequence[Optimizer]
+    max_grad_norm: float | None
+    accumulation: Accumulation
+
+
+class Update(NamedTuple):
+    """A parameter with a dense gradient, as the graph sees it."""
+
+    position: int | None  # among the forward graph's inputs; None for a table that only lookups read
+    is_table: bool
+    rule: Rule | None  # None: no optimizer has it, so its gradient is returned
+    in_backward: bool
+    coefficients: int
+    layouts: tuple[Any, ...]  # of the inputs that it adds
+
+
+class Structure(NamedTuple):
+    """All of a plan that is compiled in. Tables that are updated by row add nothing, however many there are."""
+
+    updates: tuple[Update, ...]
+    clips_rows: bool
+
+
+class Plan:
+    """Raises `NeedsEager` if the step cannot be one graph. `watch` then tells when to ask again."""
+
+    def __init__(
+        self,
+        training: Training,
+        inputs: Sequence[Any],
+        differentiated: Sequence[int],
+        handles: Sequence[int],
+        watch: Watch,
+    ) -> None:
+        self.handle = new_handle(self)
+        self._training, self._watch = training, watch
+        self._lookups = [owner_of(inputs[position]) for position in handles]
+        self._called = [lookup.tables for lookup in self._lookups]
+        self._handles = [(position, inputs[position]) for position in handles]
+        self._bound: list[tuple[int, Tensor]] = []
+        self._dense_tables: list[Tensor] = []
+        self.extra_inputs: list[Tensor] = []
+        self.unowned: list[int | Tensor] = []
+        self._stepped: list[Tensor] = []  # the parameters that the ordinary optimizers step
+
+        slots.require_no_global_hooks(watch)
+        self._owners = slots.read_owners(training.optimizers, watch)
+        tables = {id(t): t for each in self._called for t in each.weights if t.requires_grad}
+        if len({each.device for each in self._called}) > 1:
+            raise slots.NeedsEager("the tables are on several devices")
+        positions = {id(value): position for position, value in enumerate(inputs) if isinstance(value, Tensor)}
+        direct = {id(inputs[position]): inputs[position] for position in differentiated}
+
+        updates: list[Update] = []
+        dense: list[slots.Slot] = []
+        by_row: dict[bool, list[slots.Slot]] = {True: [], False: []}
+        for key, parameter in {**direct, **tables}.items():
+            position, slot = positions.get(key), self._slot(parameter)
+            # A table that the graph also reads directly must be written by the graph, to keep the two in order.
+            if slot and key in tables and position is None and slot.rule.row_action:
+                by_row[slot.owner.in_backward].append(slot)
+                continue
+            updates.append(self._dense_update(parameter, position, key in tables, slot))
+            dense += [slot] if slot else []
+
+        self._immediate, self._deferred = rows.RowUpdater(by_row[True]), rows.RowUpdater(by_row[False])
+        written = [*self._immediate.tables, *self._deferred.tables, *self._dense_tables]
+        others = [v for v in inputs if type(v) in (Tensor, torch.nn.Parameter) and id(v) not in tables]
+        rows.require_apart(written, [other for other in others if other.layout == torch.strided])
+        self._dense = {
+            now: Schedule([slot for slot in dense if slot.owner.in_backward == now], by_row=False)
+            for now in (True, False)
+        }
+        schedules = (*self._dense.values(), self._immediate.schedule, self._deferred.schedule)
+        self._schedules = [schedule for schedule in schedules if schedule.slots]
+        self._dtype = torch.float64 if any(s.parameter.dtype == torch.float64 for s in dense) else torch.float32
+        self.device = next(iter({**direct, **tables}.values())).device
+        if any(slot.parameter.device != self.device for slot in dense):
+            raise slots.NeedsEager("the parameters are on several devices")
+        self.structure = Structure(tuple(updates), bool(by_row[False]) and training.max_grad_norm is not None)
+        self.dense_table_bytes = sum(table.nbytes for table in self._dense_tables)
+        self.holds(inputs)
+
+    def _slot(self, parameter: Tensor) -> slots.Slot | None:
+        if not parameter.is_leaf:
+            raise slots.NeedsEager("the batch holds a tensor that was computed from trainable ones")
+        owner = slots.attached_owner(parameter, self._watch) or self._owners.get(id(parameter))
+        if owner is None:
+            return None
+        if self._watch.gradient_hooks(parameter):
+            raise slots.NeedsEager("a parameter has a gradient hook")
+        if not owner.in_backward:
+            self._stepped.append(parameter)
+        return slots.read_slot(parameter, owner, self._watch)
+
+    def _dense_update(self, parameter: Tensor, position: int | None, is_table: bool, slot: slots.Slot | None) -> Update:
+        added = [parameter] if position is None else []
+        if is_table:
+            if any(id(parameter) in each.sparse for each in self._called):
+                raise slots.NeedsEager("a sparse=True table has an update that needs its sparse gradient")
+            self._dense_tables.append(parameter)
+        if position is not None and (slot or is_table):
+            self._bound.append((position, parameter))
+        coefficients = 0
+        if slot is None:
+            self.unowned.append(parameter if position is None else position)
+        else:
+            if not slot.rule.has_dense_form:
+                raise slots.NeedsEager(f"{type(slot.owner.optimizer).__name__} would get a dense gradient")
+            self._watch.value(Tensor.data_ptr, parameter)
+            added += slot.tensors
+            if self._training.accumulation.steps > 1 and not slot.owner.in_backward:
+                added.append(self._training.accumulation.buffer(parameter))
+            coefficients = len(slot.rule.coefficients(slots.plain_numbers(slot.owner.group), 1))
+        self.extra_inputs += added
+        layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in added)
+        return Update(
+            position, is_table, slot and slot.rule, bool(slot and slot.owner.in_backward), coefficients, layouts
+        )
+
+    def holds(self, inputs: Sequence[Any]) -> bool:
+        return (
+            all(inputs[position] is tensor for position, tensor in self._handles)
+            and all(inputs[position] is parameter for position, parameter in self._bound)
+            and all(lookup.tables is tables for lookup, tables in zip(self._lookups, self._called))
+            and all(id(inputs[each]) not in self._owners for each in self.unowned if isinstance(each, int))
+            and self._watch.holds()
+            and all(schedule.holds() for schedule in self._schedules)
+        )
+
+    def continues_window(self) -> bool:
+        return self._training.accumulation.is_served_by(self._stepped, self._deferred.tables)
+
+    def coefficients(self) -> Tensor:
+        """Whether the ordinary optimizers step this time, then the dense updates' numbers, in-backward ones first."""
+        is_last = float(self._training.accumulation.is_last)
+        numbers = [is_last, *self._dense[True].coefficients(), *self._dense[False].coefficients()]
+        return torch.tensor(numbers, dtype=self._dtype, device="cpu").to(self.device, non_blocking=True)
+
+    def commit(self) -> None:
+        """Counts a step that has succeeded."""
+        accumulation = self._training.accumulation
+        self._immediate.schedule.commit()
+        self._dense[True].commit()
+        if accumulation.is_last:
+            self._deferred.schedule.commit()
+            self._dense[False].commit()
+        accumulation.advance(self._stepped)
+
+    # The operators in `ops.update` call the rest.
+
+    def dense_gradients(self, calls: list[Call]) -> list[Tensor]:
+        return rows.dense_gradients(self._dense_tables, self._called, calls)
+
+    def squared_norm(self, calls: list[Call]) -> Tensor:
+        accumulation = self._training.accumulation
+        if not accumulation.is_last:
+            return calls[0].grad.new_zeros(())
+        return self._deferred.squared_norm(accumulation.called + self._called, accumulation.calls + calls)
+
+    def update(self, calls: list[Call], sound: Tensor, scale: Tensor | None) -> None:
+        accumulation = self._training.accumulation
+        if self._immediate.tables:
+            self._immediate.update(self._called, calls)
+        if self._deferred.tables and accumulation.is_last:
+            self._deferred.update(accumulation.called + self._called, accumulation.calls + calls, scale)
+        elif self._deferred.tables:
+            accumulation.hold(self._called, calls, self._deferred.tables)

@@ -1,0 +1,30 @@
+"""The options that every entry point shares."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from compilepath._compat import compiler
+from compilepath.graph.passes import PASSES
+from compilepath.kernels.cpp.build import find_compiler
+from compilepath.kernels.select import check_choice
+
+_DEFAULTS = {"fallback_random": True}  # dropout then draws the numbers that eager draws
+
+
+@dataclass(frozen=True)
+class Settings:
+    kernels: str = "auto"
+    inductor: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def parse(cls, kernels: str, mode: str | None, options: dict[str, Any] | None) -> "Settings":
+        find_compiler()  # Inductor would miss it too, but deep in a compilation and with no advice
+        options = dict(options or {})
+        kernels = check_choice(options.pop("kernels", kernels))
+        return cls(kernels, {**_DEFAULTS, **compiler.inductor_options(mode, options)})
+
+    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return compiler.run_inductor(graph, inputs, self.inductor, PASSES)

@@ -1,0 +1,134 @@
+"""Appends clipping, accumulation and every optimizer to a graph that computes gradients."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from compilepath.graph.gradients import Gradients
+from compilepath.graph.nodes import calls_to, value
+from compilepath.graph.plan import Structure, Training, Update
+from compilepath.ops.lookup import check_bags, pool, weight_gradient
+from compilepath.ops.update import dense_gradients, squared_norm, update_tables
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Value = Any  # an `fx.Proxy`: each operation on one adds a node
+
+
+@dataclass
+class _Parameter:
+    update: Update
+    value: Value
+    dtype: torch.dtype
+    grad: Value | None
+    state: list[Value] = field(default_factory=list)
+    total: Value | None = None  # the accumulated gradient
+
+    @property
+    def deferred(self) -> bool:
+        return self.update.rule is not None and not self.update.in_backward
+
+    def widened(self, tensor: Value) -> Value:
+        return prims.convert_element_type.default(tensor, torch.float32) if self.dtype.itemsize < 4 else tensor
+
+
+def append_updates(gradients: Gradients, structure: Structure, training: Training) -> None:
+    """The graph's new inputs are the plan's handle, coefficients and extra inputs.
+
+    Its outputs are the model's, then the gradients of tensors that no optimizer has.
+    """
+    graph = gradients.graph.graph
+    graph.erase_node(graph.output_node())
+    proxy = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
+    inputs = _new_inputs(graph, proxy)
+    plan, coefficients = next(inputs), next(inputs)
+    parameters = [_parameter(update, gradients, training, inputs, proxy) for update in structure.updates]
+
+    # Columns of the hand-overs' arguments: gradients, ids, and so on.
+    calls = [list(column) for column in zip(*(fx.map_arg(node.args[1:7], proxy) for _, node in gradients.lookups))]
+    after = [proxy(node) for target in (pool, weight_gradient) for node in calls_to(graph, target)]
+    tables = [each for each in parameters if each.update.is_table]
+    if tables:
+        grads = dense_gradients(plan, after, [table.value for table in tables], *calls)
+        for index, table in enumerate(tables):
+            table.grad = grads[index] if table.grad is None else table.grad + grads[index]
+
+    is_last = aten.select.int(coefficients, 0, 0) > 0 if training.accumulation.steps > 1 else None
+    for each in parameters:
+        if each.total is not None:
+            each.grad = each.grad + each.total
+    scale = _clip(parameters, training, squared_norm(plan, *calls) if structure.clips_rows else None)
+    writes = _optimizer_writes(parameters, coefficients, is_last, scale)
+    if calls:
+        sound = functools.reduce(operator.and_, (proxy(check)[2] for check in calls_to(graph, check_bags)))
+        row_scale = prims.convert_element_type.default(scale, torch.float32) if structure.clips_rows else None
+        update_tables(plan, after, sound, row_scale, *calls)
+
+    # A gradient or an output may be a view of a parameter, so nothing is written until all are computed.
+    returned = [aten.clone.default(each.grad).node for each in parameters if each.update.rule is None]
+    for old, new in writes:
+        aten.copy_.default(old, new)
+    graph.output((*gradients.outputs, *returned))
+    graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is check_bags)
+    gradients.graph.recompile()
+
+
+def _new_inputs(graph: fx.Graph, proxy: Any) -> Iterator[Value]:
+    last = list(graph.find_nodes(op="placeholder"))[-1]
+    while True:
+        with graph.inserting_after(last):
+            last = graph.placeholder("step_input")
+            last.target = last.name
+        yield proxy(last)
+
+
+def _parameter(
+    update: Update, gradients: Gradients, training: Training, inputs: Iterator[Value], proxy: Any
+) -> _Parameter:
+    if update.position is None:
+        parameter = _Parameter(update, next(inputs), update.layouts[0][2], None)
+    else:
+        node = list(gradients.graph.graph.find_nodes(op="placeholder"))[update.position]
+        grad = gradients.grads.get(update.position)
+        parameter = _Parameter(update, proxy(node), value(node).dtype, grad and proxy(grad))
+    if update.rule is not None:
+        parameter.state = [next(inputs) for _ in update.rule.state_names]
+    if parameter.deferred and training.accumulation.steps > 1:
+        parameter.total = next(inputs)
+    return parameter
+
+
+def _clip(parameters: list[_Parameter], training: Training, rows_squared: Value | None) -> Value | None:
+    """The factor that `clip_grad_norm_` would apply to the ordinary optimizers' gradients."""
+    if training.max_grad_norm is None:
+        return None
+    grads = [each.widened(each.grad) for each in parameters if each.deferred]
+    squares = [torch.sum(grad * grad) for grad in grads] + ([] if rows_squared is None else [rows_squared])
+    if not squares:
+        return None
+    return torch.clamp(training.max_grad_norm / (torch.sqrt(functools.reduce(operator.add, squares)) + 1e-6), max=1.0)
+
+
+def _optimizer_writes(
+    parameters: list[_Parameter], coefficients: Value, is_last: Value | None, scale: Value | None
+) -> list[tuple[Value, Value]]:
+    writes, offset = [], 1
+    for each in sorted(parameters, key=lambda each: each.deferred):
+        if each.update.rule is None:
+            continue
+        numbers = [aten.select.int(coefficients, 0, offset + index) for index in range(each.update.coefficients)]
+        offset += len(numbers)
+        grad = each.widened(each.grad)
+        if each.deferred and scale is not None:
+            grad = grad * scale
+        olds = [each.value, *each.state]
+        news = each.update.rule.apply(each.widened(each.value), grad, list(map(each.widened, each.state)), numbers)
+        if each.total is not None:
+            news = [torch.where(is_last, new, old) for new, old in zip(news, olds)]
+            writes.append((each.total, torch.where(is_last, 0.0, each.grad)))
+        writes += zip(olds, news)
+    return writes

@@ -1,0 +1,1 @@
+"""Generated kernels: one variant description, and one template per operation and language."""

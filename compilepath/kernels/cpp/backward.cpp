@@ -1,0 +1,277 @@
+// Merges each table's gradient rows and acts on them.
+//
+// A table's ids are sorted stably, so a row's gradient is summed in batch order whatever the number of threads.
+
+// Rows of `TargetGroup.tables` and `TargetGroup.uses`.
+struct Table {
+  Element *weights, *first_state, *second_state;
+  int64_t rows, first_use, uses, index;
+};
+struct Use {
+  int64_t call, feature, column, mean;
+};
+
+struct Coefficients {
+  float rate, epsilon, first_share, second_share, sign;
+};
+
+// Copies the gradient of a feature's bags to `staged`, one after another. In the batch's gradient they lie a whole
+// sample apart, which maps them to the same few cache sets.
+static void stage(const Call& call, const Slot& slot, int64_t column, bool mean, float* staged) {
+  const float* grad = call.pooled + column;
+  const int64_t stride = call.pooled_stride;
+  if (VARIABLE && call.inverse) {
+    const int64_t* inverse = call.inverse + slot.inverse_row * call.samples;
+    memset(staged, 0, slot.bags * WIDTH * sizeof(float));
+    for (int64_t sample = 0; sample < call.samples; ++sample) {
+      prefetch_row<0>(grad + (sample + 8) * stride);
+      Row sum = load(staged + inverse[sample] * WIDTH);
+      add_scaled(sum, grad + sample * stride, 1.0f);
+      store(staged + inverse[sample] * WIDTH, sum);
+    }
+  } else {
+    for (int64_t bag = 0; bag < slot.bags; ++bag) {
+      prefetch_row<0>(grad + (bag + 8) * stride);
+      store(staged + bag * WIDTH, load(grad + bag * stride));
+    }
+  }
+  if (TABLE_TYPE == FLOAT32 && !(MEAN && mean)) return;
+  const int64_t* starts = call.starts + slot.first_bag;
+  for (int64_t bag = 0; bag < slot.bags; ++bag) {
+    Row row = load(staged + bag * WIDTH);
+    round_to_table_type(row);
+    if (MEAN && mean) multiply(row, 1.0f / most(starts[bag + 1] - starts[bag], 1));
+    store(staged + bag * WIDTH, row);
+  }
+}
+
+static float* room_to_stage(int64_t bags) {
+  static thread_local Scratch<float> memory;
+  return memory.reserve(bags * WIDTH);
+}
+
+#if ACTION == 1  // WEIGHT_GRADIENT
+
+EXPORT int64_t weight_gradient(const Call* the_call, const Feature* features, int64_t feature_count, float* out,
+                               int64_t threads) {
+  const Call& call = *the_call;
+  bool enough_memory = true;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(&& : enough_memory)
+  for (int64_t first = 0; first < feature_count; ++first) {
+    if (features[first].repeats_key) continue;
+    for (int64_t f = first; f == first || (f < feature_count && features[f].repeats_key); ++f) {
+      const Feature& feature = features[f];
+      const Slot& slot = call.slots[feature.index];
+      float* staged = room_to_stage(slot.bags);
+      enough_memory = enough_memory && staged;
+      if (!staged) break;
+      stage(call, slot, feature.column, feature.mean, staged);
+      const int64_t* starts = call.starts + slot.first_bag;
+      const int64_t last = starts[slot.bags] - 1;
+      for (int64_t bag = 0; bag < slot.bags; ++bag) {
+        const Row grad = load(staged + bag * WIDTH);
+        for (int64_t k = starts[bag]; k < starts[bag + 1]; ++k) {
+          prefetch_row<0>(feature.table + (int64_t)call.ids[least(k + AHEAD, last)] * WIDTH);
+          out[k] += dot(grad, load(feature.table + (int64_t)call.ids[k] * WIDTH));
+        }
+      }
+    }
+  }
+  return enough_memory ? OK : OUT_OF_MEMORY;
+}
+
+#else
+
+INLINE float read_element(const Element* from) {
+  Element lanes[LANES] = {*from};
+  return load_piece(lanes)[0];
+}
+
+INLINE void write_element(Element* to, float value) {
+  Element lanes[LANES];
+  store_piece(lanes, Floats{value});
+  *to = lanes[0];
+}
+
+INLINE void prefetch_for_update(const Table& table, int64_t id) {
+  if (ACTION == SQUARED_NORM) return;
+  prefetch_row<1>(table.weights + id * WIDTH);
+  if (ACTION == ROWWISE_ADAGRAD) __builtin_prefetch(table.first_state + id, 1);
+  if (ACTION == ADAGRAD || ACTION == SPARSE_ADAM) prefetch_row<1>(table.first_state + id * WIDTH);
+  if (ACTION == SPARSE_ADAM) prefetch_row<1>(table.second_state + id * WIDTH);
+}
+
+INLINE void update(const Table& table, int64_t id, const Row& grad, const Coefficients& c) {
+  const int64_t at = id * WIDTH;
+  Row row = load(table.weights + at);
+  if (ACTION == SGD) {
+    EACH_PIECE(p) row.piece[p] -= c.rate * grad.piece[p];
+  } else if (ACTION == ROWWISE_ADAGRAD) {
+    const float sum = read_element(table.first_state + id) + dot(grad, grad) * (1.0f / WIDTH);
+    write_element(table.first_state + id, sum);
+    const float rate = c.rate / (__builtin_sqrtf(sum) + c.epsilon);
+    EACH_PIECE(p) row.piece[p] -= rate * grad.piece[p];
+  } else if (ACTION == ADAGRAD) {
+    Row sum = load(table.first_state + at);
+    EACH_PIECE(p) {
+      sum.piece[p] += grad.piece[p] * grad.piece[p];
+      row.piece[p] -= c.rate * grad.piece[p] / (square_root(sum.piece[p]) + c.epsilon);
+    }
+    store(table.first_state + at, sum);
+  } else if (ACTION == SPARSE_ADAM) {
+    Row mean = load(table.first_state + at), square = load(table.second_state + at);
+    EACH_PIECE(p) {
+      mean.piece[p] += (grad.piece[p] - mean.piece[p]) * c.first_share;
+      square.piece[p] += (grad.piece[p] * grad.piece[p] - square.piece[p]) * c.second_share;
+      row.piece[p] -= c.rate * mean.piece[p] / (square_root(square.piece[p]) + c.epsilon);
+    }
+    store(table.first_state + at, mean);
+    store(table.second_state + at, square);
+  }
+  store(table.weights + at, row);
+}
+
+INLINE int bits_for(int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
+
+// A stable radix sort on `bits` bits from `shift` up. Unlike a hash table it has no branch to mispredict, and it
+// leaves rows in memory order. Returns the buffer that holds the result.
+static uint64_t* sort(uint64_t* entries, uint64_t* spare, int64_t count, int shift, int bits) {
+  constexpr int WIDEST = 11;
+  const int widest = least(WIDEST, most(bits_for(count), 4)), passes = (bits + widest - 1) / widest;
+  for (int pass = 0; pass < passes; ++pass) {
+    const int digit = (bits + passes - 1) / passes, low = shift + pass * digit;
+    if (low >= shift + bits) break;
+    const uint64_t mask = (1 << digit) - 1;
+    int64_t next[1 << WIDEST];
+    memset(next, 0, sizeof(int64_t) << digit);
+    for (int64_t k = 0; k < count; ++k) ++next[entries[k] >> low & mask];
+    for (int64_t bucket = 0, total = 0; bucket <= (int64_t)mask; ++bucket) {
+      const int64_t size = next[bucket];
+      next[bucket] = total;
+      total += size;
+    }
+    for (int64_t k = 0; k < count; ++k) spare[next[entries[k] >> low & mask]++] = entries[k];
+    uint64_t* sorted = spare;
+    spare = entries;
+    entries = sorted;
+  }
+  return entries;
+}
+
+// The rows of one table that fall to `part` of `parts`.
+struct Task {
+  const Table* table;
+  int64_t ids, bags, part, parts;
+  double squared_norm;
+};
+
+struct Weighted {
+  int64_t bag;
+  float weight;
+};
+
+static bool merge_table(const Call* calls, const Use* uses, Task& task, const Coefficients c, float scale) {
+  static thread_local Scratch<uint64_t> entry_memory;
+  static thread_local Scratch<Weighted> weighted_memory;
+  const Table table = *task.table;
+  float* staged = room_to_stage(task.bags);
+  uint64_t* entries = entry_memory.reserve(2 * (task.ids + 1));
+  Weighted* weighted = weighted_memory.reserve(WEIGHTED ? task.ids + 1 : 0);
+  if (!staged || !entries || !weighted) return false;
+
+  // An entry holds the id above the staged bag it came from, or above its index in `weighted`.
+  const int shift = bits_for(WEIGHTED ? task.ids : task.bags);
+  const uint64_t part = task.part, parts = task.parts;
+  int64_t count = 0, staged_bags = 0;
+  for (const Use* use = uses + table.first_use; use < uses + table.first_use + table.uses; ++use) {
+    const Call& call = calls[use->call];
+    const Slot slot = call.slots[use->feature];
+    stage(call, slot, use->column, use->mean, staged + staged_bags * WIDTH);
+    const int64_t* starts = call.starts + slot.first_bag;
+    for (int64_t bag = 0; bag < slot.bags; ++bag, ++staged_bags)
+      for (int64_t k = starts[bag], end = starts[bag + 1]; k < end; ++k) {
+        const uint64_t id = call.ids[k];
+        entries[count] = id << shift | (WEIGHTED ? count : staged_bags);
+        if (WEIGHTED) weighted[count] = {staged_bags, call.weights ? call.weights[k] : 1.0f};
+        // Blocks of 16 rows are dealt out by a hash, so that threads share no cache line of row-wise state.
+        count += parts == 1 || ((uint32_t)((id >> 4) * 2654435761u) * parts >> 32) == part;
+      }
+  }
+
+  uint64_t* spare = entries + task.ids + 1;
+  const uint64_t* sorted = sort(entries, spare, count, shift, bits_for(table.rows));
+  uint64_t* run_starts = sorted == entries ? spare : entries;
+  int64_t runs = 0;
+  uint64_t previous = ~0ull;
+  for (int64_t k = 0; k < count; ++k) {
+    run_starts[runs] = k;
+    runs += sorted[k] >> shift != previous;
+    previous = sorted[k] >> shift;
+  }
+  run_starts[runs] = count;
+
+  const uint64_t source_mask = (1ull << shift) - 1;
+  for (int64_t run = 0; run < least(AHEAD, runs); ++run) prefetch_for_update(table, sorted[run_starts[run]] >> shift);
+  for (int64_t run = 0; run < runs; ++run) {
+    prefetch_for_update(table, sorted[run_starts[least(run + AHEAD, runs - 1)]] >> shift);
+    Row grad = zeros();
+    uint64_t k = run_starts[run];
+    const int64_t id = sorted[k] >> shift;
+    for (const uint64_t end = run_starts[run + 1]; k < end; ++k) {
+      const int64_t source = sorted[k] & source_mask;
+      if (WEIGHTED) add_scaled(grad, staged + weighted[source].bag * WIDTH, weighted[source].weight);
+      else add_scaled(grad, staged + source * WIDTH, 1.0f);
+    }
+    multiply(grad, scale * c.sign);
+    round_to_table_type(grad);
+    if (ACTION == SQUARED_NORM) task.squared_norm += dot(grad, grad);
+    else update(table, id, grad, c);
+  }
+  return true;
+}
+
+static int heaviest_first(const void* a, const void* b) {
+  const Task &x = *(const Task*)a, &y = *(const Task*)b;
+  // Tasks of like weight keep their order: neighbours share cache lines of the gradient.
+  const int lighter = bits_for(y.ids / y.parts) / 2 - bits_for(x.ids / x.parts) / 2;
+  return lighter ? lighter : x.table != y.table ? (x.table < y.table ? -1 : 1) : (int)(x.part - y.part);
+}
+
+EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count, const Use* uses,
+                     const Coefficients* coefficients, const float* scale, float* squared_norm, int64_t threads) {
+  static thread_local Scratch<Task> task_memory;
+  Task* tasks = task_memory.reserve(table_count + threads);
+  if (!tasks) return OUT_OF_MEMORY;
+  int64_t work = 0;
+  for (int64_t t = 0; t < table_count; ++t) {
+    tasks[t] = {tables + t, 0, 0, 0, 1, 0};
+    for (const Use* use = uses + tables[t].first_use; use < uses + tables[t].first_use + tables[t].uses; ++use) {
+      const Slot& slot = calls[use->call].slots[use->feature];
+      tasks[t].ids += calls[use->call].id_count(slot);
+      tasks[t].bags += slot.bags;
+    }
+    work += tasks[t].ids;
+  }
+  if (work * PIECES < PARALLEL_WORK / 4) threads = 1;
+
+  // A table that outweighs one thread's share is split by row. A norm is not: its sum would depend on the threads.
+  int64_t task_count = table_count;
+  for (int64_t t = 0; t < table_count && ACTION != SQUARED_NORM; ++t) {
+    const int64_t parts = tasks[t].parts = most(1, (tasks[t].ids * threads + work / 2) / most(work, 1));
+    for (int64_t part = 1; part < parts; ++part) (tasks[task_count++] = tasks[t]).part = part;
+  }
+  qsort(tasks, task_count, sizeof(Task), heaviest_first);
+
+  bool enough_memory = true;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(&& : enough_memory)
+  for (int64_t t = 0; t < task_count; ++t)
+    if (tasks[t].ids && !merge_table(calls, uses, tasks[t], coefficients[tasks[t].table->index], scale ? *scale : 1.0f))
+      enough_memory = false;
+
+  double total = 0;
+  for (int64_t t = 0; t < task_count; ++t) total += tasks[t].squared_norm;
+  if (ACTION == SQUARED_NORM) *squared_norm += total;
+  return enough_memory ? OK : OUT_OF_MEMORY;
+}
+
+#endif

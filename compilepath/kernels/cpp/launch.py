@@ -1,0 +1,111 @@
+"""Calls the CPU kernels. Implements `tables.Kernels`."""
+
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from compilepath.errors import InvalidBatchError
+from compilepath.kernels.cpp import build
+from compilepath.kernels.tables import TableSet, TargetGroup
+from compilepath.kernels.variant import Action, Variant
+from compilepath.sparse.batch import Bags, Call, RawBags
+from compilepath.sparse.checks import check_contents
+from compilepath.sparse.keys import KeyOrder
+
+_BAD_BATCH, _OUT_OF_MEMORY = 1, 2
+_ENTRY_POINTS = {
+    Action.POOL: ("forward.cpp", "pool", 4),
+    Action.WEIGHT_GRADIENT: ("backward.cpp", "weight_gradient", 5),
+}
+
+
+@functools.cache
+def _kernel(variant: Variant) -> Callable[..., int]:
+    template, name, arguments = _ENTRY_POINTS.get(variant.action, ("backward.cpp", "merge", 8))
+    return build.entry_point(build.load(build.render(("rows.h", template), variant.constants())), name, arguments)
+
+
+@functools.cache
+def _helper(name: str, arguments: int) -> Callable[..., int]:
+    return build.entry_point(build.load(build.render(("check.cpp",), {})), name, arguments)
+
+
+def _run(kernel: Callable[..., int], *arguments: int) -> int:
+    status = kernel(*arguments, torch.get_num_threads())
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("a table kernel could not get its working memory")
+    return status
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":
+    """As `Call` in rows.h. The tensors must outlive the launch."""
+    described = array("q")
+    for bags, pooled in calls:
+        described.extend((*map(_address, bags), pooled.data_ptr(), pooled.stride(0), pooled.size(0)))
+    return described
+
+
+def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int) -> tuple[Tensor, Tensor, Tensor]:
+    ids, lengths, _, bags_per_key, inverse = raw
+    located = tables.locate(order, inverse is not None)
+    features, bags = located.size(0), lengths.numel()
+    starts, slots = located.new_empty(bags + 1), located.new_empty((features, 3))
+    status = _run(
+        _helper("check", 17),
+        *(ids.data_ptr(), ids.element_size(), ids.numel()),
+        *(lengths.data_ptr(), lengths.element_size(), bags),
+        *(_address(bags_per_key), 0 if bags_per_key is None else bags_per_key.size(1), len(order.keys)),
+        *(_address(inverse), inverse is not None, samples),
+        *(located.data_ptr(), features, starts.data_ptr(), slots.data_ptr()),
+    )
+    if status == _BAD_BATCH:
+        check_contents(tables.layout, order, raw, samples)
+        raise InvalidBatchError("the batch changed while it was being checked")
+    return starts, slots, located.new_ones((), dtype=torch.bool)
+
+
+def _over_features(action: Action, tables: TableSet, bags: Bags, pooled: Tensor, *extra: int) -> None:
+    call = _describe([(bags, pooled)])
+    kind = (bags.ids.dtype, bags.weights is not None, bags.inverse is not None)
+    for table_type, width, pooling, features in tables.groups:
+        kernel = _kernel(Variant(action, table_type, width, pooling, *kind))
+        _run(kernel, call.buffer_info()[0], features.data_ptr(), features.size(0), *extra)
+
+
+def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
+    _over_features(Action.POOL, tables, bags, out)
+
+
+def weight_gradient(tables: TableSet, call: Call) -> Tensor:
+    out = call.grad.new_zeros(call.bags.ids.shape)
+    if call.grad.size(0):
+        _over_features(Action.WEIGHT_GRADIENT, tables, call.bags, call.grad, out.data_ptr())
+    return out
+
+
+def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], coefficients: Tensor, scale: Tensor | None) -> Tensor:
+    described = _describe(calls)
+    weighted = any(call.bags.weights is not None for call in calls)
+    variable = any(call.bags.inverse is not None for call in calls)
+    # All are built first, so that a failed build leaves no table half trained.
+    kernels = [_kernel(Variant(*group[:4], calls[0].bags.ids.dtype, weighted, variable)) for group in groups]
+    squared_norm = coefficients.new_zeros(())
+    for kernel, group in zip(kernels, groups):
+        _run(
+            kernel,
+            *(described.buffer_info()[0], group.tables.data_ptr(), group.tables.size(0), group.uses.data_ptr()),
+            *(coefficients.data_ptr(), _address(scale), squared_norm.data_ptr()),
+        )
+    return squared_norm
+
+
+def advance_counts(addresses: "array[int]", by: int) -> None:
+    """Adds to the float32 number at each address."""
+    _helper("advance", 3)(*addresses.buffer_info(), by)

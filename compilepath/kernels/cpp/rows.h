@@ -1,0 +1,184 @@
+// One table row in vector registers, for the variant's WIDTH and TABLE_TYPE.
+enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARED_NORM };
+#define FLOAT32 0
+#define FLOAT16 1
+#define BFLOAT16 2
+
+#if ID_BITS == 64
+typedef int64_t Id;
+#else
+typedef int32_t Id;
+#endif
+
+#if defined(__AVX512F__) && TABLE_TYPE != FLOAT16
+constexpr int NATIVE_LANES = 16;
+#elif defined(__AVX__)
+constexpr int NATIVE_LANES = 8;
+#else
+constexpr int NATIVE_LANES = 4;
+#endif
+
+constexpr int lanes_within(int lanes) { return lanes <= WIDTH ? lanes : lanes_within(lanes / 2); }
+constexpr int LANES = lanes_within(NATIVE_LANES);
+constexpr int PIECES = (WIDTH + LANES - 1) / LANES;
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+// When LANES does not divide WIDTH, the last piece overlaps the one before it, so no access needs a mask.
+constexpr int offset_of(int piece) { return piece == PIECES - 1 ? WIDTH - LANES : piece * LANES; }
+#define EACH_PIECE(p) _Pragma("GCC unroll 16") for (int p = 0; p < PIECES; ++p)
+
+INLINE Floats load_piece(const float* from) {
+  Floats v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+INLINE void store_piece(float* to, Floats v) { memcpy(to, &v, sizeof v); }
+
+#if TABLE_TYPE == FLOAT32
+typedef float Element;
+INLINE Floats rounded(Floats v) { return v; }
+#else
+typedef uint16_t Element;
+
+#if TABLE_TYPE == BFLOAT16
+INLINE Floats widen(Halves h) { return (Floats)(__builtin_convertvector(h, Words) << 16); }
+INLINE Halves narrow(Floats v) {
+  Words bits = (Words)v, nan = (Words)(v != v);
+  Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector((nearest_even & ~nan) | (nan & 0x7fc0), Halves);
+}
+#elif defined(__F16C__)
+#include <immintrin.h>
+INLINE Floats widen(Halves h) {
+  __m128i packed = _mm_setzero_si128();
+  memcpy(&packed, &h, sizeof h);
+  __m256 wide = _mm256_cvtph_ps(packed);
+  return load_piece((const float*)&wide);
+}
+INLINE Halves narrow(Floats v) {
+  __m256 wide = _mm256_setzero_ps();
+  memcpy(&wide, &v, sizeof v);
+  __m128i packed = _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
+  Halves h;
+  memcpy(&h, &packed, sizeof h);
+  return h;
+}
+#else
+#if defined(__aarch64__)
+typedef __fp16 Float16;
+#else
+typedef _Float16 Float16;
+#endif
+INLINE Floats widen(Halves h) {
+  Float16 lanes[LANES];
+  memcpy(lanes, &h, sizeof h);
+  Floats v;
+  for (int i = 0; i < LANES; ++i) v[i] = lanes[i];
+  return v;
+}
+INLINE Halves narrow(Floats v) {
+  Float16 lanes[LANES];
+  for (int i = 0; i < LANES; ++i) lanes[i] = (Float16)v[i];
+  Halves h;
+  memcpy(&h, lanes, sizeof h);
+  return h;
+}
+#endif
+
+INLINE Floats load_piece(const Element* from) {
+  Halves h;
+  memcpy(&h, from, sizeof h);
+  return widen(h);
+}
+INLINE void store_piece(Element* to, Floats v) {
+  Halves h = narrow(v);
+  memcpy(to, &h, sizeof h);
+}
+// Eager holds pooled rows and gradients in the table's type.
+INLINE Floats rounded(Floats v) { return widen(narrow(v)); }
+#endif
+
+struct Row {
+  Floats piece[PIECES];
+};
+
+INLINE Row zeros() {
+  Row row;
+  EACH_PIECE(p) row.piece[p] = Floats{};
+  return row;
+}
+
+template <typename T>
+INLINE Row load(const T* from) {
+  Row row;
+  EACH_PIECE(p) row.piece[p] = load_piece(from + offset_of(p));
+  return row;
+}
+
+template <typename T>
+INLINE void store(T* to, const Row& row) {
+  EACH_PIECE(p) store_piece(to + offset_of(p), row.piece[p]);
+}
+
+template <typename T>
+INLINE void add_scaled(Row& sum, const T* from, float factor) {
+  EACH_PIECE(p) sum.piece[p] += load_piece(from + offset_of(p)) * factor;
+}
+
+INLINE void multiply(Row& row, float factor) { EACH_PIECE(p) row.piece[p] *= factor; }
+INLINE void round_to_table_type(Row& row) { EACH_PIECE(p) row.piece[p] = rounded(row.piece[p]); }
+
+INLINE float dot(const Row& a, const Row& b) {
+  Floats sum = a.piece[PIECES - 1] * b.piece[PIECES - 1];
+  for (int i = 0; i < PIECES * LANES - WIDTH; ++i) sum[i] = 0;  // the overlap counts once
+  EACH_PIECE(p) if (p < PIECES - 1) sum += a.piece[p] * b.piece[p];
+  float lanes[LANES];
+  store_piece(lanes, sum);
+  _Pragma("GCC unroll 4") for (int half = LANES / 2; half > 0; half /= 2)
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  return lanes[0];
+}
+
+INLINE Floats square_root(Floats v) {
+  float lanes[LANES];
+  store_piece(lanes, v);
+  _Pragma("omp simd") for (int i = 0; i < LANES; ++i) lanes[i] = __builtin_sqrtf(lanes[i]);
+  return load_piece(lanes);
+}
+
+template <int FOR_WRITING, typename T>
+INLINE void prefetch_row(const T* row) {
+  constexpr int bytes = WIDTH * sizeof(T);
+  _Pragma("GCC unroll 16") for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)row + at, FOR_WRITING);
+  if (bytes % 64 && 64 % bytes) __builtin_prefetch((const char*)row + bytes - 1, FOR_WRITING);
+}
+
+// How many rows ahead to prefetch: about 48 cache lines in flight.
+constexpr int LINES_PER_ROW = (WIDTH * sizeof(Element) + 63) / 64;
+constexpr int AHEAD = LINES_PER_ROW > 12 ? 4 : LINES_PER_ROW < 2 ? 24 : 48 / LINES_PER_ROW;
+
+// Waking other threads costs a few microseconds, which is the time for about this many row pieces.
+constexpr int64_t PARALLEL_WORK = 2048;
+
+// One lookup: `Bags`, and the pooled rows or their gradient.
+struct Call {
+  const Id* ids;
+  const int64_t* starts;
+  const Slot* slots;
+  const float* weights;
+  const int64_t* inverse;
+  float* pooled;
+  int64_t pooled_stride, samples;
+
+  int64_t id_count(const Slot& slot) const { return starts[slot.first_bag + slot.bags] - starts[slot.first_bag]; }
+};
+
+// A row of `FeatureGroup.features`.
+struct Feature {
+  int64_t index;
+  const Element* table;
+  int64_t column, mean, repeats_key;
+};

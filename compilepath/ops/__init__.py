@@ -1,0 +1,1 @@
+"""`torch.ops.compilepath.*`: schemas, fake kernels and autograd."""

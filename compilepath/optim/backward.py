@@ -1,0 +1,225 @@
+"""Trains tables in a backward pass that the user runs.
+
+Each lookup's backward only hands over its batch and gradient. Tables with an in-backward optimizer that can work
+by row are updated once, when the pass ends. All others get a gradient through autograd, as in eager.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary, finalize
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from compilepath._compat import autograd
+from compilepath._compat.modules import attached_optimizers
+from compilepath._compat.watch import Watch
+from compilepath.errors import warn_slow
+from compilepath.kernels.tables import TableSet
+from compilepath.ops.lookup import Lookup
+from compilepath.optim import rows, slots
+from compilepath.optim.lazy_gradient import lazy_gradients
+from compilepath.sparse.batch import Call
+
+
+class _Routes:
+    """How each trainable table of some lookups gets its gradient."""
+
+    def __init__(self, called: Sequence[TableSet]) -> None:
+        self.watch = Watch()
+        self.through_autograd: list[Tensor] = []
+        self.obstacle: str | None = None
+        fused = []
+        for table in {id(table): table for tables in called for table in tables.weights}.values():
+            if not table.requires_grad:
+                continue
+            try:
+                slot = self._fusable(table)
+            except slots.NeedsEager as obstacle:
+                slot, self.obstacle = None, str(obstacle)
+            if slot is None:
+                self.through_autograd.append(table)
+            else:
+                fused.append(slot)
+        try:
+            if fused:
+                slots.require_no_global_hooks(self.watch)
+            self.updater = rows.RowUpdater(fused)
+        except slots.NeedsEager as obstacle:
+            self.through_autograd += [slot.parameter for slot in fused]
+            self.updater, self.obstacle = rows.RowUpdater([]), str(obstacle)
+        self.updater.schedule.holds()
+        self.linked = frozenset(map(id, self.through_autograd))
+
+    def _fusable(self, table: Tensor) -> slots.Slot | None:
+        owner = slots.attached_owner(table, self.watch)
+        if owner is None:
+            return None
+        if self.watch.gradient_hooks(table):
+            raise slots.NeedsEager("a table has a gradient hook")
+        if self.watch.value(_has_gradient, table):
+            return None  # eager adds to it this once, then clears it
+        rule = owner.rule()
+        if rule is None or rule.row_action is None:
+            raise slots.NeedsEager(f"{type(owner.optimizer).__name__} moves rows that the batch did not touch")
+        return slots.read_slot(table, owner, self.watch)
+
+    @classmethod
+    def of(cls, called: Sequence[TableSet]) -> "_Routes":
+        key = (cls, *dict.fromkeys(called))
+        routes = called[0].plans.get(key)
+        if routes is None or not (routes.watch.holds() and routes.updater.schedule.holds()):
+            routes = called[0].remember(key, cls(called))
+        return routes
+
+
+def _has_gradient(table: Tensor) -> bool:
+    return table.grad is not None
+
+
+@dataclass
+class _Received:
+    lookup: "TrainedLookup"
+    call: Call
+    delivered: frozenset[int] | None = None  # ids of the tables that a link has given this gradient to
+
+
+class _Pass:
+    """What one backward pass has handed over. The engine's callback keeps it alive, so a failed pass leaves nothing."""
+
+    _running: "WeakValueDictionary[int, _Pass]" = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.received: list[_Received] = []
+        self.accumulating: set[Lookup] = set()  # `torch.autograd.grad` reaches none, and so trains nothing
+        self.direct: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def current(cls) -> "_Pass":
+        this = cls._running.get(autograd.current_backward_id())
+        if this is None:
+            this = cls._running[autograd.current_backward_id()] = cls()
+            autograd.after_backward(this._finish)
+        return this
+
+    def _finish(self) -> None:
+        by_kernels: dict[object, list[_Received]] = defaultdict(list)
+        for lookup in self.accumulating:
+            lookup.refresh()
+        for each in self.received:
+            if each.lookup in self.accumulating:
+                by_kernels[each.lookup.tables.device].append(each)
+        with torch.no_grad():
+            left = [pair for received in by_kernels.values() for pair in self._train(received)]
+        left += self.direct.values()
+        if left:
+            torch.autograd.backward(*zip(*left))
+
+    def _train(self, received: list[_Received]) -> list[tuple[Tensor, Tensor]]:
+        """Updates what can be fused. Returns the gradients that autograd must still deliver."""
+        called, calls = [each.lookup.tables for each in received], [each.call for each in received]
+        routes = _Routes.of(called)
+        updater, unfused = routes.updater, routes.through_autograd
+        taken = set(self.direct).union(*(each.delivered or () for each in received))
+        if not taken <= routes.linked:
+            unfused = unfused + [table for table in updater.tables if id(table) in taken]
+            updater = rows.RowUpdater([slot for slot in updater.slots if id(slot.parameter) not in taken])
+            updater.schedule.holds()
+        if updater.tables:
+            updater.update(called, calls)
+            updater.schedule.commit()
+        left = []
+        for table in unfused:
+            owed = [e for e in received if id(table) not in (e.delivered or ()) and id(table) in e.lookup.tables.uses]
+            if owed:
+                left.append((table, *_gradients([table], owed)))
+        return left
+
+
+def _gradients(tables: Sequence[Tensor], received: Sequence[_Received]) -> list[Tensor]:
+    called, calls = [each.lookup.tables for each in received], [each.call for each in received]
+    grads = lazy_gradients(tables, called, calls)
+    for index, table in enumerate(tables):
+        attached = attached_optimizers(table)
+        if all(id(table) in each.sparse for each in called) or any(
+            isinstance(optimizer, torch.optim.SparseAdam) for optimizer in attached
+        ):
+            grads[index] = rows.sparse_gradient(table, called, calls)
+        elif attached:
+            grads[index] = rows.dense_gradients([table], called, calls)[0]
+    return grads
+
+
+class _Link(torch.autograd.Function):
+    """Makes a lookup's handle depend on tables, so that hooks, DDP and `torch.autograd.grad` reach them."""
+
+    @staticmethod
+    def forward(ctx: Any, lookup: "TrainedLookup", routes: _Routes, handle: Tensor, *tables: Tensor) -> Tensor:
+        ctx.lookup, ctx.tables, ctx.linked = lookup, tables, routes.linked
+        return handle.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        own = [each for each in _Pass.current().received if each.lookup is ctx.lookup and each.delivered is None]
+        for each in own:
+            each.delivered = ctx.linked
+        return None, None, grad, *(_gradients(ctx.tables, own) if own else [None] * len(ctx.tables))
+
+
+class TrainedLookup(Lookup):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned = False
+        self._guarded: _Routes | None = None
+        self._release: Any = None
+        self._accumulator: Node | None = None
+
+    def linked_handle(self) -> Tensor:
+        """The handle to give a graph that autograd will differentiate."""
+        routes = _Routes.of([self.tables])
+        if routes is not self._guarded:
+            self._guard(routes)
+        if not routes.through_autograd:
+            return self.handle
+        return _Link.apply(self, routes, self.handle, *routes.through_autograd)
+
+    def receive(self, call: Call) -> None:
+        this = _Pass.current()
+        this.received.append(_Received(self, call.clone()))
+        if autograd.will_accumulate(self._handle_accumulator()):
+            this.accumulating.add(self)
+
+    def _handle_accumulator(self) -> Node:
+        if self._accumulator is None:
+            self._accumulator = get_gradient_edge(self.handle).node
+        return self._accumulator
+
+    def _guard(self, routes: _Routes) -> None:
+        if routes.obstacle and not self._warned:
+            self._warned = True
+            warn_slow(f"tables get dense gradients and their own optimizer's step, because {routes.obstacle}.")
+        if self._release is not None:
+            self._release()
+        hooks = [_hold_direct_gradient(table, self._handle_accumulator()) for table in routes.updater.tables]
+        self._guarded, self._release = routes, finalize(self, _remove_all, hooks)
+
+
+def _hold_direct_gradient(table: Tensor, lookup_accumulator: Node) -> tuple[Node, Any]:
+    """If the loss also reads a fused table directly, that gradient must join the lookups' in one update."""
+    accumulator = get_gradient_edge(table).node
+
+    def hold(grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
+        if grads[0] is None or not autograd.will_accumulate(lookup_accumulator):
+            return None
+        _Pass.current().direct[id(table)] = (table, grads[0])
+        return (None,)
+
+    return accumulator, accumulator.register_prehook(hold)
+
+
+def _remove_all(hooks: list[tuple[Node, Any]]) -> None:
+    for _, hook in hooks:
+        hook.remove()

@@ -1,0 +1,103 @@
+"""Turns the gradients of lookups into row updates, norms, or whole gradients."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from compilepath.kernels.tables import COEFFICIENTS, TableSet, Target, TargetGroup, group_targets
+from compilepath.kernels.variant import Action
+from compilepath.optim.schedule import Schedule
+from compilepath.optim.slots import NeedsEager, Slot
+from compilepath.sparse.batch import Call
+
+_REMEMBERED_CALL_PATTERNS = 64
+
+
+class RowUpdater:
+    """Applies slots whose rules have a `row_action`, in place."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        if not all(tensor.is_contiguous() for slot in slots for tensor in slot.tensors):
+            raise NeedsEager("a table's optimizer state is not contiguous")
+        self.slots = slots
+        self.tables = [slot.parameter for slot in slots]
+        require_apart(self.tables)
+        self.schedule = Schedule(slots, by_row=True)
+        self._groups: dict[tuple[object, ...], list[TargetGroup]] = {}
+        self._numbers: list[float] | None = None
+        self._coefficients = torch.empty(0)
+
+    def update(self, called: Sequence[TableSet], calls: Sequence[Call], scale: Tensor | None = None) -> None:
+        """`scale` multiplies the gradient. The caller commits the schedule."""
+        self._merge(called, calls, scale, norm=False)
+        torch.autograd.graph.increment_version(self.tables)
+
+    def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
+        return self._merge(called, calls, None, norm=True)
+
+    def _merge(self, called: Sequence[TableSet], calls: Sequence[Call], scale: Tensor | None, norm: bool) -> Tensor:
+        groups = self._groups.get((norm, *called))
+        if groups is None:
+            if len(self._groups) >= _REMEMBERED_CALL_PATTERNS:
+                self._groups.clear()
+            targets = [
+                Target(slot.parameter, Action.SQUARED_NORM if norm else action, slot.parameter, slot.tensors)
+                for slot in self.slots
+                if (action := slot.rule.row_action) is not None
+            ]
+            groups = self._groups[(norm, *called)] = group_targets(called, targets)
+        numbers = self.schedule.coefficients()
+        if numbers is not self._numbers:
+            self._numbers, self._coefficients = numbers, _on_device(numbers, called[0].device)
+        return called[0].kernels.merge(groups, _same_id_type(calls), self._coefficients, scale)
+
+
+def dense_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
+    grads = [table.new_zeros(table.shape) for table in tables]
+    targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
+    ascend = _on_device([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
+    called[0].kernels.merge(group_targets(called, targets), _same_id_type(calls), ascend, None)
+    return grads
+
+
+def sparse_gradient(table: Tensor, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
+    """One row per id, unmerged, as a `sparse=True` module gives it."""
+    ids, rows = [], []
+    for tables, (bags, grad) in zip(called, calls):
+        for feature, column, mean in tables.uses.get(id(table), ()):
+            first, count, inverse_row = bags.slots[feature].tolist()
+            per_bag = grad[:, column : column + table.size(1)]
+            if bags.inverse is not None:
+                per_bag = per_bag.new_zeros(count, table.size(1)).index_add_(0, bags.inverse[inverse_row], per_bag)
+            starts = bags.starts[first : first + count + 1]
+            lengths, own = starts.diff(), slice(int(starts[0]), int(starts[-1]))
+            per_id = (per_bag / lengths.clamp(min=1)[:, None] if mean else per_bag).repeat_interleave(lengths, 0)
+            ids.append(bags.ids[own].long())
+            rows.append(per_id if bags.weights is None else per_id * bags.weights[own, None])
+    values = torch.cat(rows).to(table.dtype)
+    return torch.sparse_coo_tensor(torch.cat(ids)[None], values, table.shape, check_invariants=False)
+
+
+def require_apart(tables: Sequence[Tensor], others: Sequence[Tensor] = ()) -> None:
+    """Kernels write to tables by address, so nothing else may be a view of one."""
+    spans = sorted((*_span(t), is_table) for ts, is_table in ((tables, True), (others, False)) for t in ts if t.numel())
+    for (device, _, end, first_is_table), (next_device, begin, _, second_is_table) in pairwise(spans):
+        if device == next_device and begin < end and (first_is_table or second_is_table):
+            raise NeedsEager("a table shares its memory with another tensor")
+
+
+def _span(tensor: Tensor) -> tuple[str, int, int]:
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+
+
+def _on_device(numbers: list[float], device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu").view(-1, COEFFICIENTS).to(device, non_blocking=True)
+
+
+def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:
+    if all(call.bags.ids.dtype == calls[0].bags.ids.dtype for call in calls):
+        return calls
+    return [Call(bags._replace(ids=bags.ids.long()), grad) for bags, grad in calls]

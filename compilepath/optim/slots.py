@@ -1,0 +1,150 @@
+"""Finds which optimizer steps a parameter, by which rule, and where its state is."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from compilepath._compat import modules
+from compilepath._compat.watch import Watch
+from compilepath.errors import OptimizerStateError
+from compilepath.optim.rules import RULES, Group, Rule
+
+# Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
+CONTAINERS: dict[type, Callable[[Any], list[Optimizer]]] = {}
+PLACEHOLDERS: dict[type, Callable[[Any], None]] = {}
+OWN_STEP_HOOKS: set[Callable[..., Any]] = set()
+
+
+class NeedsEager(Exception):
+    """Only the optimizer's or autograd's own code gives eager's result here. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Owner:
+    """An optimizer and its group for one parameter."""
+
+    optimizer: Optimizer
+    group: Group
+    in_backward: bool
+
+    def rule(self) -> Rule | None:
+        return RULES[type(self.optimizer)](plain_numbers(self.group))
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter's update. Until the first one succeeds, `state` is `fresh`: the optimizer has not seen it."""
+
+    parameter: Tensor
+    owner: Owner
+    rule: Rule
+    state: dict[str, Any]
+    fresh: bool
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.state[name] for name in self.rule.state_names]
+
+
+def plain_numbers(group: Group) -> Group:
+    """The group with any tensor hyperparameter read out."""
+    plain = {key: value.item() if isinstance(value, Tensor) else value for key, value in group.items()}
+    if "betas" in plain:
+        plain["betas"] = tuple(map(float, plain["betas"]))
+    return plain
+
+
+def read_owners(optimizers: Iterable[Optimizer], watch: Watch) -> dict[int, Owner]:
+    """By the id of each parameter of these ordinary optimizers."""
+    owners: dict[int, Owner] = {}
+    for optimizer in _innermost(optimizers, watch):
+        for group in _groups(optimizer, watch):
+            parameters = watch.item(group, "params")
+            watch.size(parameters)
+            for parameter in parameters:
+                if id(parameter) in owners:
+                    raise NeedsEager("a parameter belongs to two optimizers or groups")
+                owners[id(parameter)] = Owner(optimizer, group, in_backward=False)
+    return owners
+
+
+def attached_owner(parameter: Tensor, watch: Watch) -> Owner | None:
+    """The optimizer that `_apply_optimizer_in_backward` gave this parameter."""
+    if watch.item(vars(parameter), modules.ATTACHED_OPTIMIZERS) is None:
+        return None
+    attached = modules.attached_optimizers(parameter)
+    if watch.size(attached) > 1:
+        raise NeedsEager("a parameter has several in-backward optimizers")
+    if not attached:
+        return None
+    optimizer = attached[0]
+    if type(optimizer) in PLACEHOLDERS:
+        PLACEHOLDERS[type(optimizer)](optimizer)
+    _require_no_hooks(optimizer, watch)
+    return Owner(optimizer, _groups(optimizer, watch)[0], in_backward=True)
+
+
+def require_no_global_hooks(watch: Watch) -> None:
+    for hooks in modules.GLOBAL_STEP_HOOKS:
+        if watch.size(hooks) and not OWN_STEP_HOOKS.issuperset(hooks.values()):
+            raise NeedsEager("a global optimizer step hook is registered")
+
+
+def _innermost(optimizers: Iterable[Optimizer], watch: Watch) -> Iterator[Optimizer]:
+    for optimizer in optimizers:
+        _require_no_hooks(optimizer, watch)
+        if type(optimizer) in CONTAINERS:
+            yield from _innermost(CONTAINERS[type(optimizer)](optimizer), watch)
+        else:
+            yield optimizer
+
+
+def _require_no_hooks(optimizer: Optimizer, watch: Watch) -> None:
+    name = type(optimizer).__name__
+    if type(optimizer) not in RULES and type(optimizer) not in CONTAINERS:
+        raise NeedsEager(f"{name} is not among the optimizers that run in a graph")
+    watch.item(vars(optimizer), "step")
+    if any([watch.size(hooks) for hooks in modules.step_hooks_of(optimizer)]) or modules.has_own_step(optimizer):  # noqa: C419
+        raise NeedsEager(f"the {name} optimizer has a step hook")
+
+
+def _groups(optimizer: Optimizer, watch: Watch) -> list[Group]:
+    groups = watch.item(vars(optimizer), "param_groups")
+    watch.size(groups)
+    if any(group.get("differentiable") for group in groups):
+        raise NeedsEager("the optimizer is differentiable")
+    return groups
+
+
+def read_slot(parameter: Tensor, owner: Owner, watch: Watch) -> Slot:
+    name, rule = type(owner.optimizer).__name__, owner.rule()
+    if rule is None:
+        raise NeedsEager(f"{name} has options that do not run in a graph")
+    if type(parameter) not in (Tensor, torch.nn.Parameter) or not parameter.is_floating_point():
+        raise NeedsEager(f"a parameter is a {type(parameter).__name__} of {parameter.dtype}")
+    if not rule.state_names:
+        return Slot(parameter, owner, rule, {}, fresh=False)
+    state = watch.item(watch.item(vars(owner.optimizer), "state"), parameter)
+    if state is None or watch.item(state, rule.state_names[0]) is None:
+        with torch.no_grad():
+            return Slot(parameter, owner, rule, rule.new_state(parameter, owner.group), fresh=True)
+    if isinstance(state.get("step"), Tensor):
+        watch.value(Tensor.data_ptr, watch.item(state, "step"))
+    for index, key in enumerate(rule.state_names):
+        tensor = watch.item(state, key) if index else state[key]
+        if tensor is None or tensor.layout != torch.strided:
+            raise NeedsEager(f"{name} holds no dense {key!r} for a parameter")
+        watch.memory(tensor)
+        found, needed = (tensor.device, tuple(tensor.shape)), (parameter.device, rule.state_shape(parameter))
+        if found != needed:
+            raise OptimizerStateError(
+                f"{name} holds {key!r} on {found[0]} with shape {found[1]}, but its parameter needs it on {needed[0]} "
+                f"with shape {needed[1]}. Move or resize the model first and create its optimizers afterwards."
+            )
+        if tensor.dtype != parameter.dtype:
+            raise NeedsEager(f"{name} holds {tensor.dtype} state for a {parameter.dtype} parameter")
+    return Slot(parameter, owner, rule, state, fresh=False)

@@ -1,0 +1,1 @@
+"""The static feature layout, the tensor-only batch and its checks."""
