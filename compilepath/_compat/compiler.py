@@ -20,6 +20,7 @@ else:
     _CustomGraphPass = require("torch._inductor.custom_graph_pass:CustomGraphPass")
 
 _compile_fx = require("torch._inductor.compile_fx:compile_fx")
+_compile_fx_inner = require("torch._inductor.compile_fx:compile_fx_inner")
 _inductor_config = require("torch._inductor:config")
 _mode_options = require("torch._inductor:list_mode_options")
 _shape_config = require("torch.fx.experimental:_config")
@@ -53,7 +54,22 @@ def run_inductor(
     hook = "post_grad_custom_pre_pass"
     users_pass = settings.get(hook, getattr(_inductor_config, hook))
     ours = _Passes(passes, users_pass)
-    return _compile_fx(graph, list(inputs), config_patches={**settings, hook: ours})
+    return _compile_fx(graph, list(inputs), inner_compile=_lower, config_patches={**settings, hook: ours})
+
+
+def _lower(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
+    if keywords.get("is_backward"):
+        traced = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        inputs = [_with_symbolic_strides(*pair) for pair in zip(inputs, traced)]
+    return _compile_fx_inner(graph, inputs, **keywords)
+
+
+def _with_symbolic_strides(given: Any, traced: Any) -> Any:
+    """Under `backed_size_oblivious`, AOTAutograd fixes a saved tensor's strides at those of the first batch."""
+    if not isinstance(given, Tensor) or not isinstance(traced, Tensor):
+        return given
+    hints = [[size if isinstance(size, int) else size.node.hint for size in t.stride()] for t in (given, traced)]
+    return traced if hints[0] == hints[1] else given
 
 
 class _Passes(_CustomGraphPass):
