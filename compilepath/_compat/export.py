@@ -1,0 +1,215 @@
+"""The private torch APIs that export uses. Each is looked up when needed, since Inductor is slow to import."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from compilepath._compat.probe import require
+
+TENSOR_REGISTRIES = ("_parameters", "_buffers")
+
+
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    missing = object()
+    original = vars(owner).get(name, missing)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if original is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+def uncompiled(model: Any) -> Any:
+    """The module behind `torch.compile`'s wrapper."""
+    return model._orig_mod if isinstance(model, require("torch._dynamo.eval_frame:OptimizedModule")) else model
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def foreign_namespace(target: Any) -> bool:
+    return isinstance(target, require("torch._ops:OpOverload")) and target.namespace not in ("aten", "prims")
+
+
+@contextmanager
+def sizes_from_zero() -> Iterator[None]:
+    """By default a trace assumes that every size is at least two.
+
+    Even when told not to, torch asks whether a size is one to see if it can skip a copy, and then rules that size
+    out. The copy is right at any size, so such questions leave no guard. The model's own questions still do.
+    """
+    node, thread = require("torch.fx.experimental.sym_node:SymNode"), threading.get_ident()
+    guard = require("torch.fx.experimental.sym_node:SymNode.guard_bool")
+
+    # A property, so that no frame of ours is on the stack when torch notes which line made a guard.
+    def guard_bool(self: Any) -> Any:
+        test = self.expr
+        about_one = isinstance(test, sympy.Eq | sympy.Ne) and test.rhs == 1 and self.hint is isinstance(test, sympy.Ne)
+        if about_one and threading.get_ident() == thread and _asked_by_torch():
+            return lambda file, line: self.hint
+        return guard.__get__(self)
+
+    config = require("torch.fx.experimental:_config")
+    with config.patch(backed_size_oblivious=True), swapped(node, "guard_bool", property(guard_bool)):
+        yield
+
+
+def _asked_by_torch() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in ("torch", "torch.fx.experimental.sym_node"):  # SymBool.__bool__
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith("torch.")
+
+
+def symbolic_sizes(inputs: Sequence[Any]) -> tuple[list[list[Any]], dict[Any, str]]:
+    """The traced inputs' sizes in sympy, and the guards that those do not already imply, each with its line."""
+    if not inputs:
+        return [], {}
+    env = inputs[0].fake_mode.shape_env
+    guards = {env.replace(guard.expr): str(guard.sloc) for guard in env.guards}
+    fixed = {test.lhs: test.rhs for test in guards if isinstance(test, sympy.Eq) and test.rhs.is_number}
+    sizes = [[sympy.sympify(size if type(size) is int else size.node.expr) for size in t.shape] for t in inputs]
+    fixed = {symbol: value for symbol, value in fixed.items() if symbol.is_Symbol}
+    guards = {test.xreplace(fixed): line for test, line in guards.items()}
+    return [[size.xreplace(fixed) for size in shape] for shape in sizes], {
+        test: line for test, line in guards.items() if test.free_symbols
+    }
+
+
+def assume_size(number: Any) -> Any:
+    require("torch:_check")(number >= 0)
+    return number
+
+
+def assume_equal(left: Any, right: Any) -> None:
+    require("torch:_check")(left == right)
+
+
+def size_from(count: Tensor) -> Any:
+    """A size that depends on the batch's contents."""
+    return assume_size(count.item())
+
+
+def assert_at_run_time(fault: Tensor, message: str) -> None:
+    """Asserts on a number, not on the tensor: Inductor could move that check into a parallel loop, where it aborts."""
+    sound = fault.long().item() == 0
+    torch.ops.aten._assert_scalar.default(sound, message)
+    require("torch:_check")(sound)  # the form that every later compiler must keep
+
+
+def where_fixed(inputs: Sequence[Any]) -> str:
+    """The line that turned a leading size into a constant, as a clause, if the trace recorded one."""
+    env = inputs[0].fake_mode.shape_env if inputs else None
+    for symbol, place in getattr(env, "replacements_slocs", {}).items():
+        sources = env.var_to_sources.get(symbol, ())  # type: ignore[union-attr]
+        if env.replacements[symbol].is_number and any(getattr(s, "idx", None) == 0 for s in sources):  # type: ignore[union-attr]
+            return f" {place}"
+    return ""
+
+
+@contextmanager
+def weights_written_in_place() -> Iterator[None]:
+    """`torch.export.save` would first copy each tensor into a `bytes`, and the packed tables are one tensor."""
+    package = require("torch.export.pt2_archive:_package")
+    to_bytes = require("torch.export.pt2_archive._package:_get_raw_tensor_bytes")
+    write = require("torch.export.pt2_archive._package:PT2ArchiveWriter.write_bytes")
+
+    def read(tensor: Tensor) -> Any:
+        return (
+            tensor.untyped_storage()
+            if type(tensor.data) is Tensor and tensor.is_cpu and tensor.numel()
+            else to_bytes(tensor)
+        )
+
+    def write_any(writer: Any, name: str, data: Any) -> None:
+        if isinstance(data, torch.UntypedStorage):
+            writer.archive_file.write_record(name, data, data.nbytes())
+        else:
+            write(writer, name, data)
+
+    with swapped(package, "_get_raw_tensor_bytes", read), swapped(package.PT2ArchiveWriter, "write_bytes", write_any):
+        yield
+
+
+def compile_package(program: ExportedProgram, path: str, metadata: Mapping[str, str]) -> None:
+    options = {
+        "aot_inductor.metadata": dict(metadata),
+        "aot_inductor.force_mmap_weights": True,  # otherwise the tables go through the assembler and the linker
+        "cpp.dynamic_threads": True,  # the server's thread count, not this process's
+    }
+    with sizes_from_zero(), torch.no_grad(), _keeping_messages():
+        require("torch._inductor:aoti_compile_and_package")(program, package_path=path, inductor_configs=options)
+
+
+def checking_inputs(
+    inputs: Sequence[Mapping[str, Any]], conditions: Mapping[Any, str], sources: Mapping[Any, tuple[int, int]]
+) -> AbstractContextManager[None]:
+    """A stock package trusts its inputs' types, shapes and strides, and reads past the end of one that differs."""
+    wrapper = require("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu")
+    bind_sizes = require("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu.codegen_inputs")
+    state, to_cpp = require("torch._inductor.virtualized:V"), require("torch._inductor.codegen.cpp_utils:cexpr")
+
+    def codegen_inputs(self: Any) -> None:
+        def check(condition: str, message: str) -> None:
+            self.prefix.writeline(f"if (!({condition})) throw std::runtime_error({json.dumps(message)});")
+
+        def check_value(getter: str, kind: str, name: str, expected: str, message: str) -> None:
+            self.prefix.writeline(f"{{ {kind} found; AOTI_TORCH_ERROR_CODE_CHECK({getter}({name}, &found));")
+            check(f"found == {expected}", message)
+            self.prefix.writeline("}")
+
+        graph = state.graph
+        tensors = list(zip(graph.graph_inputs.items(), inputs, strict=True))
+        for (name, value), described in tensors:
+            message = f"invalid batch: {described['name']} must be {described['dtype']} of shape {described['shape']}"
+            check_value("aoti_torch_get_dtype", "int32_t", name, self.codegen_dtype(value.get_dtype()), message)
+            check_value("aoti_torch_get_dim", "int64_t", name, str(len(described["shape"])), message)
+            device = f"aoti_torch_device_type_{value.get_device().type}()"
+            check_value("aoti_torch_get_device_type", "int32_t", name, device, f"{message} on {value.get_device()}")
+            check_value("aoti_torch_is_contiguous", "bool", name, "true", f"{message}, and contiguous")
+        bind_sizes(self)
+        for (name, value), described in tensors:
+            message = f"invalid batch: {described['name']} must have shape {described['shape']}"
+            for dim, (size, wanted) in enumerate(zip(value.get_size(), described["shape"])):
+                expected = wanted if isinstance(wanted, int) else self.codegen_sizevar(size)
+                check(f"{name}.sizes()[{dim}] == {expected}", message)
+        names = list(graph.graph_inputs)
+        sizes = {s: sympy.Symbol(f"{names[i]}.sizes()[{dim}]", integer=True) for s, (i, dim) in sources.items()}
+        for test, spelled in conditions.items():
+            check(to_cpp(test.xreplace(sizes)), f"invalid batch: the program holds only where {spelled}")
+
+    return swapped(wrapper, "codegen_inputs", codegen_inputs)
+
+
+@contextmanager
+def _keeping_messages() -> Iterator[None]:
+    """Inductor words a failed assertion as the expression it tested, "Expected u0 <= 0"."""
+    lowering, assertion = require("torch._inductor.graph:GraphLowering"), require("torch._inductor.ir:AssertScalar")
+    run, create = lowering.run_node, assertion.__init__
+    messages: list[str] = []
+
+    def run_node(self: Any, node: torch.fx.Node) -> Any:
+        # The check is emitted at the assertion, or two nodes before it, where the number is read.
+        near = (node, *(later for user in node.users for later in user.users))
+        texts = [n.args[-1] for n in near if n.target is torch.ops.aten._assert_scalar.default]
+        messages[:] = [text for text in texts if isinstance(text, str) and text.startswith("invalid batch: ")]
+        return run(self, node)
+
+    def init(self: Any, scalar: Any, msg: str) -> None:
+        create(self, scalar, f"no fault ({messages[0]})" if messages else msg)
+
+    with swapped(lowering, "run_node", run_node), swapped(assertion, "__init__", init):
+        yield

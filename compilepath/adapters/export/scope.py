@@ -1,0 +1,64 @@
+"""What lasts for one trace: the patches on foreign code, and the checks that the program will make."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from compilepath._compat.export import assert_at_run_time, swapped
+from compilepath.errors import InvalidBatchError
+
+
+class Patch(NamedTuple):
+    """`traced(original, ...)` stands in for a method."""
+
+    cls: type
+    name: str
+    traced: Callable[..., Any]
+
+
+@dataclass
+class Trace:
+    faults: dict[str, Tensor] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+
+current: ContextVar[Trace | None] = ContextVar("export_trace", default=None)
+
+
+def forbid(fault: Tensor, message: str) -> None:
+    """Rejects the batch if any element is true. A program does so at its end, so the caller must also make the
+    faulty values harmless. In exchange a kind of fault costs one symbol, however many lookups check for it."""
+    trace, found = current.get(), fault.any()
+    if trace is not None:
+        trace.faults[message] = trace.faults[message] | found if message in trace.faults else found
+    elif found:
+        raise InvalidBatchError(message)
+
+
+@contextmanager
+def tracing(patches: Iterable[Patch]) -> Iterator[None]:
+    trace = Trace()
+    with ExitStack() as stack:
+        stack.callback(current.reset, current.set(trace))
+        for patch in patches:
+            stack.enter_context(swapped(patch.cls, patch.name, _stand_in(patch)))
+        yield
+    for message, found in trace.faults.items():
+        assert_at_run_time(found, f"invalid batch: {message}")
+
+
+def _stand_in(patch: Patch) -> Any:
+    original = getattr(patch.cls, patch.name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        # Other threads may be training or loading data meanwhile.
+        return original(*args, **kwargs) if current.get() is None else patch.traced(original, *args, **kwargs)
+
+    return staticmethod(method) if isinstance(inspect.getattr_static(patch.cls, patch.name), staticmethod) else method

@@ -1,0 +1,226 @@
+"""The methods of TorchRec's batch types, without FBGEMM operators and without a symbol for every key."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict, JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+from compilepath._compat.export import assume_equal, assume_size, size_from
+from compilepath.adapters.export import Adapters
+from compilepath.adapters.export.counts import Counts, as_tensor
+from compilepath.adapters.export.fbgemm_operators import regroup
+from compilepath.adapters.export.scope import Patch, current
+from compilepath.adapters.export.segments import Segments, constant, count_to, differences, padded, take
+
+Original = Callable[..., Any]
+
+
+def inverse_of(features: Any) -> tuple[list[str], Tensor] | None:
+    inverse = features._inverse_indices
+    return None if inverse is None or inverse[1].dim() == 1 else inverse  # an empty vector is TorchRec's "none"
+
+
+def segments_of(features: Any) -> Segments:
+    """Shared by all batches of the same structure, such as one that a feature processor gave new weights."""
+    lengths, strides, total = features.lengths(), features._stride_per_key_per_rank, features._values.size(0)
+    trace = current.get()
+    assert trace is not None
+    key = (id(lengths), id(strides), str(total), len(features._keys))
+    if key not in trace.cache:
+        counts = None if strides is None else strides.sum(1).to(lengths.device)
+        # The tensors are kept so that their ids stay theirs.
+        trace.cache[key] = Segments(lengths.flatten(), total, len(features._keys), counts), lengths, strides
+    return trace.cache[key][0]
+
+
+class Feature(JaggedTensor):
+    """One key of a batch, or its embeddings. A part is cut out, and costs a symbol, only when the model reads it."""
+
+    def __init__(
+        self, features: Any, position: int, embed: Callable[[Tensor], Tensor] | None = None, with_ids: bool = False
+    ) -> None:
+        self._segments, self._position = segments_of(features), position
+        self._all_ids, self._all_weights = features._values, features._weights
+        self._embed, self._with_ids, self._offsets = embed, with_ids, None
+
+    def _once(self, name: str, make: Callable[[Sequence[int]], Tensor]) -> Tensor:
+        """Two views of one key must agree on their sizes' symbols."""
+        trace = current.get()
+        assert trace is not None
+        key = (self._segments, self._position, name)
+        if key not in trace.cache:
+            trace.cache[key] = make([self._position])
+        return trace.cache[key]
+
+    def _cut(self, per_id: Tensor) -> Tensor:
+        return take(per_id, self._once("ids", self._segments.ids_of))
+
+    @cached_property
+    def _values(self) -> Tensor:
+        ids = self._cut(self._all_ids)
+        return ids if self._embed is None else self._embed(ids)
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return take(self._segments.lengths, self._once("bags", self._segments.bags_of))
+
+    @cached_property
+    def _weights(self) -> Tensor | None:
+        if self._embed is not None:
+            return self._cut(self._all_ids) if self._with_ids else None
+        return None if self._all_weights is None else self._cut(self._all_weights)
+
+    def to_padded_dense(self, desired_length: Any = None, padding_value: float = 0.0) -> Tensor:
+        if "_values" in vars(self):  # the model may have changed them
+            return super().to_padded_dense(desired_length, padding_value)
+        bags = self._once("bags", self._segments.bags_of)
+        firsts, ends = take(self._segments.starts, bags), take(self._segments.starts, bags + 1)
+        width = size_from((ends - firsts).max()) if desired_length is None else assume_size(desired_length)
+        if self._embed is None:
+            return padded(self._all_ids, firsts, ends, width, padding_value)
+        rows = self._embed(padded(self._all_ids, firsts, ends, width, 0))
+        return rows.masked_fill((count_to(width, rows) >= (ends - firsts).unsqueeze(1)).unsqueeze(2), padding_value)
+
+
+def _init(original: Original, features: Any, *args: Any, **kwargs: Any) -> None:
+    name, position = "stride_per_key_per_rank", 6
+    if len(args) > position and isinstance(args[position], Sequence):
+        args = (*args[:position], as_tensor(args[position]), *args[position + 1 :])
+    elif isinstance(kwargs.get(name), Sequence):
+        kwargs[name] = as_tensor(kwargs[name])
+    original(features, *args, **kwargs)
+
+
+def _lengths(original: Original, jagged: Any) -> Tensor:
+    if jagged._lengths is None:
+        jagged._lengths = differences(jagged._offsets)
+    return jagged._lengths
+
+
+def _sizes(features: Any, name: str, total: Any) -> list[Any]:
+    trace, segments = current.get(), segments_of(features)
+    assert trace is not None
+    if (segments, name) not in trace.cache:
+        sizes = trace.cache[segments, name] = [size_from(count) for count in getattr(segments, name).unbind()]
+        assume_equal(sum(sizes), total)
+    return list(trace.cache[segments, name])
+
+
+def _length_per_key(original: Original, features: Any) -> list[Any]:
+    return _sizes(features, "id_counts", features._values.size(0))
+
+
+def _stride_per_key(original: Original, features: Any) -> list[Any]:
+    if features._stride_per_key_per_rank is None:
+        return [features.stride()] * len(features._keys)
+    return _sizes(features, "bag_counts", features.lengths().size(0))
+
+
+def _stride_per_key_per_rank(original: Original, features: Any) -> Sequence[list[Any]]:
+    strides = features._stride_per_key_per_rank
+    return [] if strides is None else Counts(strides)
+
+
+def _stride(original: Original, features: Any) -> Any:
+    if features._stride is None:
+        strides, inverse = features._stride_per_key_per_rank, inverse_of(features)
+        if strides is None or not features._keys:
+            features._stride = features.lengths().numel() // max(len(features._keys), 1)
+        else:
+            features._stride = size_from(strides.sum(1).max()) if inverse is None else inverse[1].size(-1)
+    return features._stride
+
+
+def _to_dict(original: Original, features: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
+    return {key: Feature(features, position) for position, key in enumerate(features._keys)}
+
+
+def _permute(original: Any, features: Any, indices: Sequence[int], indices_tensor: Tensor | None = None) -> Any:
+    positions = [range(len(features._keys))[index] for index in indices]
+    part, index = segments_of(features).select(positions)
+    strides = features._stride_per_key_per_rank
+    return KeyedJaggedTensor(
+        keys=[features._keys[position] for position in positions],
+        values=take(features._values, index),
+        weights=None if features._weights is None else take(features._weights, index),
+        lengths=part.lengths,
+        stride=features.stride() if strides is None or inverse_of(features) else None,
+        stride_per_key_per_rank=None if strides is None else take(strides, constant(positions, strides)),
+    )
+
+
+def _split(original: Original, features: Any, segments: Sequence[int]) -> list[Any]:
+    return [
+        features if count == len(features._keys) else _permute(None, features, range(end - count, end))
+        for count, end in zip(segments, accumulate(segments))
+    ]
+
+
+def _joined(name: str, parts: Sequence[Tensor | None]) -> Tensor | None:
+    present = [part for part in parts if part is not None]
+    if present and len(present) != len(parts):
+        raise ValueError(f"cannot join batches of which only some have {name}")
+    return torch.cat(present) if present else None
+
+
+def _concat(original: Original, kjt_list: Sequence[Any]) -> Any:
+    strides = _joined("batch sizes per key", [part._stride_per_key_per_rank for part in kjt_list])
+    inverses = [inverse_of(part) for part in kjt_list]
+    inverse = _joined("inverse_indices", [pair and pair[1] for pair in inverses])
+    if strides is None:
+        for part in kjt_list[1:]:
+            assume_equal(part.stride(), kjt_list[0].stride())
+    return KeyedJaggedTensor(
+        keys=[key for part in kjt_list for key in part._keys],
+        values=torch.cat([part._values for part in kjt_list]),
+        weights=_joined("weights", [part._weights for part in kjt_list]),
+        lengths=torch.cat([part.lengths() for part in kjt_list]),
+        stride_per_key_per_rank=strides,
+        inverse_indices=None if inverse is None else ([k for pair in inverses if pair for k in pair[0]], inverse),
+    )
+
+
+def _from_jt_dict(original: Original, jt_dict: dict[str, Any]) -> Any:
+    parts = list(jt_dict.values())
+    counts = [part.lengths().size(0) for part in parts]
+    return KeyedJaggedTensor(
+        keys=list(jt_dict),
+        values=torch.cat([part.values() for part in parts]),
+        weights=_joined("weights", [part.weights_or_none() for part in parts]),
+        lengths=torch.cat([part.lengths() for part in parts]),
+        stride_per_key_per_rank=None if len(set(map(str, counts))) == 1 else [[count] for count in counts],
+    )
+
+
+def regroup_keyed(original: Any, keyed_tensors: Sequence[Any], groups: Sequence[Sequence[str]]) -> list[Tensor]:
+    values, keys, widths = zip(*((part.values(), part.keys(), part.length_per_key()) for part in keyed_tensors))
+    return regroup(values, keys, widths, groups, keyed_tensors[0].key_dim())
+
+
+def register(adapters: Adapters) -> None:
+    methods: dict[str, Original] = {
+        "__init__": _init,
+        "__getitem__": lambda _, features, key: Feature(features, features._key_indices()[key]),
+        "sync": lambda _, features: features,
+        "lengths": _lengths,
+        "length_per_key": _length_per_key,
+        "offset_per_key": lambda _, features: [0, *accumulate(features.length_per_key())],
+        "stride": _stride,
+        "stride_per_key": _stride_per_key,
+        "stride_per_key_per_rank": _stride_per_key_per_rank,
+        "to_dict": _to_dict,
+        "permute": _permute,
+        "split": _split,
+        "concat": _concat,
+        "from_jt_dict": _from_jt_dict,
+    }
+    adapters.patches += [Patch(KeyedJaggedTensor, name, traced) for name, traced in methods.items()]
+    adapters.patches += [
+        Patch(JaggedTensor, "lengths", _lengths),
+        Patch(KeyedTensor, "regroup", regroup_keyed),
+        Patch(ComputeKJTToJTDict, "forward", lambda _, module, keyed_jagged_tensor: keyed_jagged_tensor.to_dict()),
+    ]

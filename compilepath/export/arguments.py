@@ -1,0 +1,157 @@
+"""Maps a model's usual arguments to flat, named tensors and back."""
+
+import copy
+import dataclasses
+import enum
+import inspect
+import keyword
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compilepath.adapters.export import Adapters
+from compilepath.adapters.export.errors import ExportError
+from compilepath.adapters.export.forms import Field, Form
+from compilepath.errors import InvalidBatchError
+
+_CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+
+class Arguments:
+    """The structure of the example call, which every later call must have."""
+
+    def __init__(
+        self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], adapters: Adapters
+    ) -> None:
+        owner = getattr(model, "__self__", model)
+        self._adapters, self._modules = adapters, list(owner.modules()) if isinstance(owner, nn.Module) else []
+        self._names, self._positional = _parameter_names(model, len(args)), len(args)
+        self._forms = {name: self._describe(name, value) for name, value in self._by_name(args, kwargs).items()}
+        del self._modules  # the result must not keep the model's tables alive
+        self.fields = _with_identifiers([field for form in self._forms.values() for field in form.fields])
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        given = self._by_name(args, kwargs)
+        if given.keys() != self._forms.keys() or len(given) != len(args) + len(kwargs):
+            raise TypeError(f"the model was exported with the arguments ({', '.join(self._forms)})")
+        tensors = [tensor for name, form in self._forms.items() for tensor in form.flatten(given[name])]
+        return tuple(field.accept(tensor) for field, tensor in zip(self.fields, tensors, strict=True))
+
+    def rebuild(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        remaining = iter(tensors)
+        values = [(name, form.rebuild(remaining)) for name, form in self._forms.items()]
+        return [value for _, value in values[: self._positional]], dict(values[self._positional :])
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self._names, args)), **kwargs}
+
+    def _describe(self, name: str, value: Any) -> Form:
+        for describe in self._adapters.arguments:
+            if (form := describe(name, value, self._modules)) is not None:
+                return form
+        if isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided:
+            return _TensorForm(name, value)
+        if isinstance(value, _CONSTANTS):
+            return _ConstantForm(name, value)
+        members = _members(value)
+        if members is None:
+            raise ExportError(f"argument {name} is a {type(value).__name__}, which cannot be turned into dense tensors")
+        labels = getattr(value, "_fields", members) if isinstance(value, tuple) else members
+        forms = {key: self._describe(f"{name}_{label}", members[key]) for key, label in zip(members, labels)}
+        return _ContainerForm(name, value, forms)
+
+
+class _TensorForm:
+    def __init__(self, name: str, example: Tensor) -> None:
+        # A later dimension of one is there to broadcast, unless it is the length of a sequence of ids.
+        ids = example.dim() == 2 and example.dtype in (torch.int32, torch.int64)
+        dims = tuple("fixed" if dim and size == 1 and not ids else "free" for dim, size in enumerate(example.shape))
+        self.fields = [Field(name, example.dtype, example.device, dims)]
+
+    def flatten(self, value: Any) -> list[Any]:
+        return [value]
+
+    def rebuild(self, tensors: Iterator[Tensor]) -> Tensor:
+        return next(tensors)
+
+
+class _ConstantForm:
+    def __init__(self, name: str, example: Any) -> None:
+        self.name, self.value = name, example
+        self.fields: list[Field] = []
+
+    def flatten(self, value: Any) -> list[Any]:
+        if not isinstance(value, _CONSTANTS) or value != self.value:
+            raise InvalidBatchError(f"{self.name} was exported as the constant {self.value!r}; only tensors can vary")
+        return []
+
+    def rebuild(self, tensors: Iterator[Tensor]) -> Any:
+        return self.value
+
+
+class _ContainerForm:
+    def __init__(self, name: str, example: Any, forms: dict[Any, Form]) -> None:
+        self.name, self.forms = name, forms
+        self.fields = [field for form in forms.values() for field in form.fields]
+        self.shell = _refilled(example, dict.fromkeys(forms))
+
+    def flatten(self, value: Any) -> list[Any]:
+        members = _members(value)
+        if members is None or members.keys() != self.forms.keys():
+            raise InvalidBatchError(f"{self.name} must be a {type(self.shell).__name__} with {list(self.forms)}")
+        return [tensor for key, form in self.forms.items() for tensor in form.flatten(members[key])]
+
+    def rebuild(self, tensors: Iterator[Tensor]) -> Any:
+        return _refilled(self.shell, {key: form.rebuild(tensors) for key, form in self.forms.items()})
+
+
+def _members(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return dict(value)
+    if callable(value) or isinstance(value, Tensor | Mapping):
+        return None
+    if hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
+        return dict(vars(value))
+    names = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None
+    names = names or list(getattr(value, "__slots__", ()))
+    return {name: getattr(value, name) for name in (*names, *getattr(value, "__dict__", ()))} or None
+
+
+def _refilled(container: Any, members: dict[Any, Any]) -> Any:
+    if isinstance(container, list | tuple):
+        return getattr(type(container), "_make", type(container))(members.values())
+    result = copy.copy(container)
+    for key, member in members.items():
+        if isinstance(result, dict):
+            result[key] = member
+        else:
+            object.__setattr__(result, key, member)  # a dataclass may be frozen
+    return result
+
+
+def _parameter_names(model: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters.values()
+    except (TypeError, ValueError):
+        return [f"arg{i}" for i in range(count)]
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return named + [f"arg{i}" for i in range(len(named), count)]
+
+
+def _with_identifiers(fields: list[Field]) -> list[Field]:
+    """Distinct names that Python and torch.export both leave as they are."""
+    taken = {"self"}
+    result = []
+    for field in fields:
+        name = re.sub(r"[^a-z0-9]+", "_", field.name.lower()).strip("_")
+        name = name if name.isidentifier() else f"arg_{name}"
+        while name in taken or keyword.iskeyword(name):
+            name += "_2"
+        taken.add(name)
+        result.append(field._replace(name=name))
+    return result

@@ -1,0 +1,66 @@
+"""An exported model and the two files it can be written to."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from compilepath._compat import export as compat
+from compilepath.export.arguments import Arguments
+from compilepath.export.sizes import Sizes
+
+_DESCRIPTION = "inputs.json"
+
+
+class Exported:
+    """`program` takes the tensors that `flatten` returns, which `inputs` describes."""
+
+    def __init__(self, program: ExportedProgram, arguments: Arguments, sizes: Sizes) -> None:
+        self.program = program
+        self._arguments, self._sizes = arguments, sizes
+
+    @property
+    def inputs(self) -> list[dict[str, Any]]:
+        """Each input's name, dtype, shape and, for keyed features, key order. Both files carry this as JSON."""
+        return [
+            {"name": field.name, "dtype": str(field.dtype).removeprefix("torch."), "shape": list(shape)}
+            | ({} if field.keys is None else {"keys": list(field.keys)})
+            for field, shape in zip(self._arguments.fields, self._sizes.shapes)
+        ]
+
+    def flatten(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """The program's inputs for a call of the model. Keys are put in the exported order, and extra keys dropped."""
+        tensors = self._arguments.flatten(args, kwargs)
+        self._sizes.check(tensors)
+        return tensors
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `torch.export.load`."""
+        with _replacing(path) as draft, compat.weights_written_in_place():
+            torch.export.save(self.program, draft, extra_files={_DESCRIPTION: json.dumps(self.inputs)})
+
+    def package(self, path: str | os.PathLike[str]) -> None:
+        """Compiles the program for this kind of machine, into a file for `torch._inductor.aoti_load_package`."""
+        conditions = {test: self._sizes.spell(test) for test in self._sizes.conditions}
+        with _replacing(path) as draft, compat.checking_inputs(self.inputs, conditions, self._sizes.sources):
+            compat.compile_package(self.program, draft, {_DESCRIPTION: json.dumps(self.inputs)})
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A server that watches `path` sees the old file or the new one, never a part."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".compilepath-") as folder:
+        draft = os.path.join(folder, "model.pt2")
+        yield draft
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
+        os.replace(draft, target)

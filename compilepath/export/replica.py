@@ -1,0 +1,89 @@
+"""A private copy of a model to trace, so that the model stays untouched and later training changes no export."""
+
+import copy
+import functools
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from compilepath._compat.export import TENSOR_REGISTRIES, uncompiled
+from compilepath.adapters.export import PACKED, Adapters
+from compilepath.adapters.export.errors import ExportError
+from compilepath.wrapper import eager_module
+
+
+def unwrap(model: Any) -> Any:
+    inner = model.module if isinstance(model, DistributedDataParallel) else uncompiled(eager_module(model))
+    return model if inner is model else unwrap(inner)
+
+
+def replicate(model: Any, adapters: Adapters) -> Any:
+    """In evaluation mode. `deepcopy` would copy the tables twice, and optimizer state with them."""
+    with torch.inference_mode(False), torch.no_grad():
+        replica = _Copier(adapters).copy(model, borrow=False)
+    owner = getattr(replica, "__self__", replica)
+    if isinstance(owner, nn.Module):
+        owner.eval()
+    return replica
+
+
+class _Copier:
+    """Below a module whose tables were packed, tensors are borrowed: they become plain attributes, which enter the
+    program only if the model also reads them directly."""
+
+    def __init__(self, adapters: Adapters) -> None:
+        self._adapters = adapters
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, value: Any, borrow: bool) -> Any:
+        if isinstance(value, nn.Module):
+            return self._module(unwrap(value), borrow)
+        if isinstance(value, Tensor):
+            return value.detach()
+        if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+            owner = self.copy(value.__self__, borrow)
+            return MethodType(value.__func__, owner)
+        if type(value) is functools.partial:
+            return functools.partial(*self.copy((value.func, *value.args), borrow), **self.copy(value.keywords, borrow))
+        if type(value) in (list, tuple):
+            return type(value)(self.copy(member, borrow) for member in value)
+        if isinstance(value, dict):
+            result = copy.copy(value)
+            for key, member in value.items():
+                if (copied := self.copy(member, borrow)) is not member:
+                    result[key] = copied
+            return result
+        return copy.copy(value) if isinstance(value, set) else value
+
+    def _module(self, module: nn.Module, borrow: bool) -> nn.Module:
+        if id(module) in self._copies:
+            return self._copies[id(module)]
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ExportError(f"{module.original_name} is a TorchScript module; export the model before scripting it")
+        replica = self._copies[id(module)] = object.__new__(type(module))
+        packers = () if borrow else self._adapters.packers
+        packed = next((tables for pack in packers if (tables := pack(module)) is not None), None)
+        borrow = borrow or packed is not None
+        state = nn.Module.__getstate__(module)  # without the compiled call that `module.compile()` stores
+        for registry in TENSOR_REGISTRIES:
+            tensors = state.pop(registry)
+            if borrow:
+                state |= tensors
+            vars(replica)[registry] = {} if borrow else {name: self._own(name, t) for name, t in tensors.items()}
+        vars(replica).update(self.copy(state, borrow))
+        if packed is not None:
+            replica.add_module(PACKED, packed)
+        return replica
+
+    def _own(self, name: str, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ExportError(f"{name!r} has no values yet: load a checkpoint, or call a lazy model once")
+        if id(tensor) not in self._copies:
+            clone = tensor.detach().clone()
+            self._copies[id(tensor)] = nn.Parameter(clone, False) if isinstance(tensor, nn.Parameter) else clone
+        return self._copies[id(tensor)]

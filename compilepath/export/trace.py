@@ -1,0 +1,92 @@
+"""`compilepath.export`: traces a model into one program of ATen operators over flat tensors."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+
+from compilepath._compat import export as compat
+from compilepath.adapters import export as adapters
+from compilepath.adapters.export.errors import ExportError
+from compilepath.adapters.export.scope import tracing
+from compilepath.errors import InvalidBatchError
+from compilepath.export import graph, sizes
+from compilepath.export.arguments import Arguments
+from compilepath.export.exported import Exported
+from compilepath.export.length import model_files, symbolic_len
+from compilepath.export.outputs import plain_output
+from compilepath.export.replica import replicate, unwrap
+
+# Patches are put on classes, and must come off in the order they went on.
+_one_at_a_time = threading.RLock()
+
+
+def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping[str, Any] | None = None) -> Exported:
+    """A snapshot of `model` in evaluation mode, for batches of any size, that runs with torch alone.
+
+    `example_args` is the tuple of arguments of one call. The model is left as it is.
+    """
+    args = example_args if type(example_args) in (tuple, list) else (example_args,)
+    model, known = unwrap(model), adapters.load()
+    arguments = Arguments(model, args, example_kwargs or {}, known)
+    example = arguments.flatten(args, example_kwargs or {})
+    flat_model = _flat_model(replicate(model, known), arguments, known)
+    failure: Exception | None = None
+    for attempt in sizes.attempts(arguments.fields, example):
+        try:
+            program = _trace(flat_model, attempt)
+            taken = sizes.Sizes(arguments.fields, program)
+            taken.check(example)
+            taken.refuse_fixed_batch()
+        except Exception as error:
+            failure = error  # the last attempt is the closest to the example, so its error is the clearest
+            continue
+        graph.refuse_foreign_operators(program)
+        graph.own_constants(program)
+        program.example_inputs = tuple(tensor.clone() for tensor in example), {}
+        for test, line in taken.conditions.items():
+            warnings.warn(f"compilepath: the program rejects batches unless {taken.spell(test)} {line}", stacklevel=2)
+        return Exported(program, arguments, taken)
+    if isinstance(failure, ExportError | InvalidBatchError):
+        raise failure
+    raise ExportError(f"the model cannot be traced into one graph. {type(failure).__name__}: {failure}") from failure
+
+
+def _trace(flat_model: nn.Module, attempt: sizes.Attempt) -> ExportedProgram:
+    with _one_at_a_time, torch.inference_mode(False), torch.no_grad(), compat.sizes_from_zero():
+        return torch.export.export(flat_model, attempt.tensors, dynamic_shapes=attempt.dynamic_shapes, strict=False)
+
+
+def _flat_model(replica: Any, arguments: Arguments, known: adapters.Adapters) -> nn.Module:
+    owner = getattr(replica, "__self__", replica)
+
+    files = model_files(owner)
+
+    def run(*tensors: Tensor) -> Any:
+        with tracing(known.patches), symbolic_len(files), _Operators(known.operators):
+            args, kwargs = arguments.rebuild(tensors)
+            return plain_output(replica(*args, **kwargs), known)
+
+    # torch.export names the inputs after the parameters of `forward`.
+    names = ", ".join(field.name for field in arguments.fields)
+    forward = eval(f"lambda self, {names}: _run({names})", {"_run": run})
+    flat_model = type("Flat", (nn.Module,), {"forward": forward})()
+    if isinstance(owner, nn.Module):
+        flat_model.model = owner
+    return flat_model
+
+
+class _Operators(TorchFunctionMode):
+    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        return self._replacements.get(func, func)(*args, **(kwargs or {}))

@@ -1,0 +1,78 @@
+"""The two files serve every batch size, and survive bad batches, in a process that has only torch."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from export_models import AWKWARD, ROWS, Net, bag_config, bags, jagged, sequences
+from torch import nn
+from torchrec import EmbeddingBagCollection, JaggedTensor, PoolingType
+
+from compilepath import export
+from compilepath.export.outputs import plain_output
+
+
+def serve(folder, model, exported, arguments, bad, unlike=()):
+    """Returns what the server logged."""
+    exported.save(folder / "model.pt2")
+    exported.package(folder / "package.pt2")
+    with torch.no_grad():
+        good = [(exported.flatten(*arguments(*case)), plain_output(model(*arguments(*case)))) for case in AWKWARD]
+    torch.save({"inputs": exported.inputs, "good": good, "bad": bad, "unlike": unlike}, folder / "cases.pt")
+    command = [sys.executable, Path(__file__).with_name("export_server.py"), folder]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def spoiled(flat, position, value):
+    result = [tensor.clone() for tensor in flat]
+    result[position].view(-1)[-1] = value
+    return result
+
+
+def test_variable_batch_with_weighted_and_unweighted_key_permutations(tmp_path):
+    def arguments(samples, longest):
+        return jagged(samples, longest, variable=True, weighted=True), jagged(samples, longest)
+
+    def run(net, weighted, plain):
+        permuted = plain.permute([2, 0, 1])
+        return net.weighted(weighted), net.mixed(permuted), weighted.permute([1, 2]), permuted
+
+    mixed = EmbeddingBagCollection([bag_config("x", "ca", 8), bag_config("y", "a", pooling=PoolingType.MEAN)])
+    model = Net(run, weighted=bags(weighted=True), mixed=mixed)
+    exported = export(model, arguments(300, 9))
+    flat = exported.flatten(*arguments(300, 9))
+    faults = [(0, ROWS), (0, -5), (1, -1), (1, 10**6), (3, 10**6), (4, 300), (5, 2**40), (6, 10**6)]
+    unlike = [
+        (flat[0].int(), *flat[1:]),
+        (*flat[:2], flat[2][1:], *flat[3:]),
+        (*flat[:-1], flat[-1].t().contiguous().t()),
+        (*flat[:-1], flat[-1].flatten()),
+    ]
+    log = serve(tmp_path, model, exported, arguments, [spoiled(flat, *fault) for fault in faults], unlike)
+    assert "an id is outside its table" in log
+    assert "must be int64" in log
+
+
+def test_sequences_and_plain_embeddings(tmp_path):
+    def arguments(samples, longest):
+        return jagged(samples, longest), torch.arange(samples * (longest + 1)).view(samples, -1) % ROWS
+
+    def run(net, f, history):
+        assert history.size(1) < 50
+        found = net.tables(f)
+        first, second = found["b@first"], found["b@second"]
+        both = JaggedTensor(torch.cat([first.values(), second.values()], 1), lengths=first.lengths())
+        query = net.head(net.rows(history).mean(1) + found["a"].to_padded_dense().sum(1))
+        return {"scores": torch.bmm(both.to_padded_dense(5), query.unsqueeze(2)), "ids": found["c"]}
+
+    model = Net(run, tables=sequences(need_indices=True), rows=nn.Embedding(ROWS, 4), head=nn.Linear(4, 8))
+    with pytest.warns(UserWarning, match="< 50"):
+        exported = export(model, arguments(300, 9))
+    flat = exported.flatten(*arguments(300, 9))
+    too_long = (*flat[:2], flat[2].repeat(1, 5))
+    too_few = (*flat[:2], flat[2][1:])
+    serve(tmp_path, model, exported, arguments, [spoiled(flat, 0, ROWS), spoiled(flat, 2, ROWS), too_long, too_few])
