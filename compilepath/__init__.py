@@ -1,7 +1,8 @@
 """A `torch.compile` plugin that trains recommendation models in one graph."""
 
 from compilepath.errors import InvalidBatchError, SlowPathWarning
+from compilepath.export import export
 from compilepath.step import compile_step
 from compilepath.wrapper import compile
 
-__all__ = ["InvalidBatchError", "SlowPathWarning", "compile", "compile_step"]
+__all__ = ["InvalidBatchError", "SlowPathWarning", "compile", "compile_step", "export"]

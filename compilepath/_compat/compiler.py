@@ -26,6 +26,7 @@ _mode_options = require("torch._inductor:list_mode_options")
 _shape_config = require("torch.fx.experimental:_config")
 _tracing_context = require("torch._guards:TracingContext.get")
 _python_dispatcher = require("torch._dispatch.python:enable_python_dispatcher")
+_counters = require("torch._dynamo.utils:counters")
 _detect_fake_mode = require("torch._guards:detect_fake_mode")
 _no_autocast = require("torch:_C._DisableAutocast")
 
@@ -136,3 +137,8 @@ def autocast_off() -> contextlib.AbstractContextManager[None]:
 def fake_mode_of(fakes: Any) -> Iterator[None]:
     with _detect_fake_mode(fakes), _python_dispatcher():
         yield
+
+
+def graphs_compiled() -> int:
+    """How many graphs this process has handed to AOTAutograd."""
+    return _counters["aot_autograd"]["total"]

@@ -78,7 +78,7 @@ class ModuleLookup(TrainedLookup):
         kernels = kernels_for(self._choice, weights[0].device)
         if kernels is None or len(devices) > 1:
             raise Unfusable(f"kernels={self._choice!r} serves no tables on {' and '.join(sorted(map(str, devices)))}")
-        self.tables = TableSet(layout, weights, kernels, sparse)
+        self.adopt(TableSet(layout, weights, kernels, sparse))
         trainable = any([watch.trainable(weight) for weight in weights])  # noqa: C419
         return Form("", layout.width, len(layout.features), layout.features[0].key, layout.weighted, trainable)
 

@@ -3,6 +3,7 @@
 Its fields are read directly: the getters cache what they compute on the object, and add a symbol per key.
 """
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from compilepath._compat.tracing import keep_dynamic, read_outside, untraced, wh
 from compilepath.adapters import inputs, shim
 from compilepath.sparse.batch import RawBags
 from compilepath.sparse.keys import KeyOrder
+
+# Guards tell tensors apart by address, so a carrier must outlive the check that made it.
+_recent_carriers: deque[Tensor] = deque(maxlen=2048)
 
 
 def varying_dims(features: Any) -> inputs.Dims:
@@ -60,6 +64,7 @@ class _Outside:
             count = int(strides[keys.index(key)].sum()) if key in keys and len(strides) == len(keys) else 0
         carrier = torch.empty((max(count, 0), 0), dtype=torch.uint8, device="cpu")
         shapes.mark_dynamic([(carrier, 0)])
+        _recent_carriers.append(carrier)
         return carrier
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compilepath._compat import shapes
 from compilepath.graph.settings import Settings
 from compilepath.ops.library import owner_if_handle, owner_of
 
@@ -22,7 +23,11 @@ class ForwardBackend:
         return self.settings.kernels
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = self.settings.compile(graph, inputs)
+        undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
+        try:
+            compiled = self.settings.compile(graph, inputs)
+        finally:
+            undo()
         handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
         if not handles:
             return compiled

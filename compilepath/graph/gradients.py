@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat import compiler
+from compilepath._compat.autograd import is_random
 from compilepath.graph.nodes import calls_to
 from compilepath.ops.library import owner_if_handle
 from compilepath.ops.lookup import hand_over
@@ -67,6 +68,9 @@ def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: 
 
     graph = compiler.trace_to_aten(joint, fakes)
     graph.graph.set_codegen(fx.CodeGen())
+    if any(is_random(node.target) and "recompute" in node.meta for node in graph.graph.nodes):
+        for node in graph.graph.nodes:
+            node.meta.pop("recompute", None)  # torch cannot draw a checkpoint's random numbers again, so keep them
     results: Any = graph.graph.output_node().args[0]
     placeholders = list(graph.graph.find_nodes(op="placeholder"))
     grads = {

@@ -173,7 +173,7 @@ class Plan:
     # The operators in `ops.update` call the rest.
 
     def dense_gradients(self, calls: list[Call]) -> list[Tensor]:
-        return rows.dense_gradients(self._dense_tables, self._called, calls)
+        return rows.dense_gradients({id(table): table for table in self._dense_tables}, self._called, calls)
 
     def squared_norm(self, calls: list[Call]) -> Tensor:
         accumulation = self._training.accumulation

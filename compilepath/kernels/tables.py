@@ -57,6 +57,11 @@ class TableSet:
         self.plans[key] = plan
         return plan
 
+    def release(self) -> None:
+        """Lets go of the parameters. Their gradients may refer to this set, and Python cannot collect that cycle."""
+        self.weights = []
+        self.plans.clear()
+
     def locate(self, order: KeyOrder, expanded: bool) -> Tensor:
         """`KeyOrder.locate` as a descriptor."""
         located = self.plans.get((order, expanded))
@@ -81,7 +86,7 @@ class TableSet:
 class Target(NamedTuple):
     """What to do with the merged gradient of one table."""
 
-    table: Tensor
+    table: int  # the id of its parameter
     action: Action
     destination: Tensor  # the table, or a buffer of its shape
     state: Sequence[Tensor] = ()
@@ -102,10 +107,10 @@ def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> list
     """Gathers each table's uses over all features and calls, so that its rows get one merged update."""
     grouped: dict[tuple[Action, torch.dtype, int], tuple[list[tuple[int, ...]], list[tuple[int, ...]]]] = {}
     for index, target in enumerate(targets):
-        rows, width = target.table.shape
-        described, uses = grouped.setdefault((target.action, target.table.dtype, width), ([], []))
+        rows, width = target.destination.shape
+        described, uses = grouped.setdefault((target.action, target.destination.dtype, width), ([], []))
         state = [*(tensor.data_ptr() for tensor in target.state), 0, 0][:2]
-        own = [(call, *use) for call, tables in enumerate(called) for use in tables.uses.get(id(target.table), ())]
+        own = [(call, *use) for call, tables in enumerate(called) for use in tables.uses.get(target.table, ())]
         described.append((target.destination.data_ptr(), *state, rows, len(uses), len(own), index))
         uses.extend(own)
     device = called[0].device

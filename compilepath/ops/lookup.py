@@ -1,7 +1,9 @@
 """The operators that check a batch and pool its bags, and the backward pass of pooling."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
+from weakref import finalize
 
 import torch
 from torch import Tensor
@@ -23,6 +25,11 @@ class Lookup(ABC):
 
     def __init__(self) -> None:
         self.handle = new_handle(self).requires_grad_()
+        self._release_tables: Callable[[], object] = lambda: None
+
+    def adopt(self, tables: TableSet) -> None:
+        self._release_tables()
+        self.tables, self._release_tables = tables, finalize(self, tables.release)
 
     @abstractmethod
     def refresh(self) -> None:

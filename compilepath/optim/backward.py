@@ -147,9 +147,9 @@ def _gradients(tables: Sequence[Tensor], received: Sequence[_Received]) -> list[
         if all(id(table) in each.sparse for each in called) or any(
             isinstance(optimizer, torch.optim.SparseAdam) for optimizer in attached
         ):
-            grads[index] = rows.sparse_gradient(table, called, calls)
+            grads[index] = rows.sparse_gradient(id(table), table, called, calls)
         elif attached:
-            grads[index] = rows.dense_gradients([table], called, calls)[0]
+            grads[index] = rows.dense_gradients({id(table): table}, called, calls)[0]
     return grads
 
 

@@ -7,6 +7,7 @@ and its rule allows, the batch's rows are updated directly.
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,29 +29,28 @@ aten = torch.ops.aten
 _MOST_HELD_CALLS = 64
 
 
+@dataclass(eq=False)
 class _Contents:
     """Shared by a gradient and its detached aliases."""
 
-    def __init__(self, table: Tensor, called: tuple[TableSet, ...], calls: tuple[Call, ...]) -> None:
-        self.table, self.called, self.calls = table, called, calls
-        self.dense: Tensor | None = None
+    key: int  # the id of the parameter, which owns the gradient and so must not be referred to
+    like: Tensor
+    called: tuple[TableSet, ...]
+    calls: tuple[Call, ...]
+    dense: Tensor | None = None
 
     def compute(self) -> Tensor:
-        if self.dense is None:
-            with torch.no_grad():
-                table = self.table
-                self.dense = rows.dense_gradients([table], self.called, self.calls)[0] if self.calls else _zeros(table)
+        if self.dense is None and self.calls:
+            self.dense = rows.dense_gradients({self.key: self.like}, self.called, self.calls)[0]
+        elif self.dense is None:
+            self.dense = torch.zeros_like(self.like)
         return self.dense
 
     def sparse(self) -> Tensor:
         if not self.calls:
             return self.compute().to_sparse(1)
-        grad = rows.sparse_gradient(self.table, self.called, self.calls)
+        grad = rows.sparse_gradient(self.key, self.like, self.called, self.calls)
         return grad if self.dense is None else self.dense.sparse_mask(grad.coalesce())
-
-
-def _zeros(table: Tensor) -> Tensor:
-    return table.new_zeros(table.shape)
 
 
 class LazyGradient(Tensor):
@@ -68,14 +68,14 @@ class LazyGradient(Tensor):
                 return args[0]
         if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs and all(map(_is_untouched, args)):
             first, second = (grad.contents for grad in args)
-            if first.table is second.table and len(first.calls) < _MOST_HELD_CALLS:
+            if first.key == second.key and len(first.calls) < _MOST_HELD_CALLS:
                 both = (first.called + second.called, first.calls + second.calls)
                 if func is aten.add.Tensor:
-                    return _wrap(_Contents(first.table, *both))
+                    return _wrap(_Contents(first.key, first.like, *both))
                 first.called, first.calls = both
                 return args[0]
         if func is aten.clone.default and _is_untouched(args[0]):
-            return _wrap(_Contents(args[0].contents.table, args[0].contents.called, args[0].contents.calls))
+            return _wrap(replace(args[0].contents))
         dense_args, dense_kwargs = tree_map_only(LazyGradient, lambda grad: grad.contents.compute(), (args, kwargs))
         if func is aten.add_.Tensor and isinstance(args[0], LazyGradient):
             args[0].contents.called = args[0].contents.calls = ()  # they no longer name every row it touches
@@ -101,7 +101,7 @@ class LazyGradient(Tensor):
 
 
 def _wrap(contents: _Contents) -> LazyGradient:
-    grad = storageless_like(LazyGradient, contents.table)
+    grad = storageless_like(LazyGradient, contents.like)
     grad.contents = contents
     return grad
 
@@ -113,7 +113,7 @@ def _is_untouched(grad: object) -> bool:
 def lazy_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
     _hook_optimizers()
     both = tuple(called), tuple(calls)
-    return [_wrap(_Contents(table, *both)) for table in tables]
+    return [_wrap(_Contents(id(table), table.detach(), *both)) for table in tables]
 
 
 @functools.cache
@@ -161,7 +161,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if not lazy or any(argument is not None for argument in (*args[1:], *kwargs.values())):
         return
     updated = _update_rows(
-        optimizer, [grad.contents for p, grad in lazy if _is_untouched(grad) and grad.contents.table is p]
+        optimizer, [(p, g.contents) for p, g in lazy if _is_untouched(g) and g.contents.key == id(p)]
     )
     hidden = _hidden[optimizer] = []
     for table, grad in lazy:
@@ -172,15 +172,15 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
             table.grad = grad.contents.compute()
 
 
-def _update_rows(optimizer: Optimizer, gradients: list[_Contents]) -> set[int]:
+def _update_rows(optimizer: Optimizer, gradients: list[tuple[Tensor, _Contents]]) -> set[int]:
     """Returns the ids of the tables that it updated."""
-    by_calls: dict[tuple[int, ...], list[_Contents]] = defaultdict(list)
-    for contents in gradients:
+    by_calls: dict[tuple[int, ...], list[tuple[Tensor, _Contents]]] = defaultdict(list)
+    for table, contents in gradients:
         if contents.calls:
-            by_calls[tuple(map(id, contents.calls))].append(contents)
+            by_calls[tuple(map(id, contents.calls))].append((table, contents))
     updated: set[int] = set()
     for together in by_calls.values():
-        first, tables = together[0], [contents.table for contents in together]
+        first, tables = together[0][1], [table for table, _ in together]
         # Kept with the tables, because a plan refers to its optimizer and so could not be keyed by it weakly.
         plans, key = first.called[0].plans, (_Plan, id(optimizer), *map(id, tables))
         if key not in plans or not plans[key].holds():

@@ -1,6 +1,6 @@
 """Turns the gradients of lookups into row updates, norms, or whole gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -43,7 +43,7 @@ class RowUpdater:
             if len(self._groups) >= _REMEMBERED_CALL_PATTERNS:
                 self._groups.clear()
             targets = [
-                Target(slot.parameter, Action.SQUARED_NORM if norm else action, slot.parameter, slot.tensors)
+                Target(id(slot.parameter), Action.SQUARED_NORM if norm else action, slot.parameter, slot.tensors)
                 for slot in self.slots
                 if (action := slot.rule.row_action) is not None
             ]
@@ -54,19 +54,20 @@ class RowUpdater:
         return called[0].kernels.merge(groups, _same_id_type(calls), self._coefficients, scale)
 
 
-def dense_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
-    grads = [table.new_zeros(table.shape) for table in tables]
+def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
+    """`tables` gives each one's shape and type, by the id of its parameter."""
+    grads = [table.new_zeros(table.shape) for table in tables.values()]
     targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
     ascend = _on_device([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
     called[0].kernels.merge(group_targets(called, targets), _same_id_type(calls), ascend, None)
     return grads
 
 
-def sparse_gradient(table: Tensor, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
+def sparse_gradient(key: int, table: Tensor, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
     """One row per id, unmerged, as a `sparse=True` module gives it."""
     ids, rows = [], []
     for tables, (bags, grad) in zip(called, calls):
-        for feature, column, mean in tables.uses.get(id(table), ()):
+        for feature, column, mean in tables.uses.get(key, ()):
             first, count, inverse_row = bags.slots[feature].tolist()
             per_bag = grad[:, column : column + table.size(1)]
             if bags.inverse is not None:

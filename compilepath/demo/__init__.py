@@ -1,0 +1,1 @@
+"""`python -m compilepath demo`: a short training run, as a user would write it."""

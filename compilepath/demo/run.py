@@ -1,0 +1,43 @@
+"""Trains on the click log and reports the loss, the compilation and the speed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from compilepath import compile_step
+from compilepath._compat.compiler import graphs_compiled
+from compilepath.demo.click_log import KEYS, ClickLog, Clicks
+from compilepath.demo.timing import Contender, take_turns
+
+_REPORTS = 10
+
+
+def main(steps: int) -> None:
+    from compilepath.demo import dlrm as example
+
+    log, model = ClickLog(), example.build()
+    print(f"{example.TITLE}: {len(KEYS)} tables, variable batches of changing size, on the CPU")
+    step = compile_step(model, example.dense_optimizer(model))
+    print("compiling...", flush=True)
+    graphs, start = graphs_compiled(), time.perf_counter()
+    losses = [float(step(*example.arguments(log.batch(0)))[0])]
+    print(f"compiled in {time.perf_counter() - start:.1f} s")
+    for number in range(1, steps):
+        losses.append(float(step(*example.arguments(log.batch(number)))[0]))
+        if (number + 1) % max(steps // _REPORTS, 1) == 0:
+            print(f"step {number + 1:4d}/{steps}  loss {statistics.mean(losses):.4f}", flush=True)
+            losses = []
+    print(f"graphs compiled: {graphs_compiled() - graphs}")
+
+    def contender(run: Callable[..., Any], arguments: Callable[[Clicks], tuple[Any, ...]]) -> Contender:
+        return run, lambda number: arguments(log.batch(number))
+
+    print("timing...", flush=True)
+    contenders = {"compilepath": contender(step, example.arguments)}
+    contenders.update({name: contender(*rival) for name, rival in example.rivals().items()})
+    milliseconds = take_turns(contenders, rounds=5, first=steps)
+    ours = milliseconds.pop("compilepath")
+    print(f"compilepath: {ours:.2f} ms a step")
+    for name, theirs in milliseconds.items():
+        print(f"{name}: {theirs:.2f} ms a step, {theirs / ours:.1f} times as long")

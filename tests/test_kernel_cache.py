@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from support import Ranker, plain_sgd
+
+import compilepath
+from compilepath.errors import KernelBuildError
+from compilepath.kernels.cpp import build
+
+SOURCE = 'extern "C" long answer() { return %d; }'
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("COMPILEPATH_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def load_in_new_processes(count, source):
+    script = f"from compilepath.kernels.cpp import build; print(build.load({source!r}).answer())"
+    processes = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(count)]
+    return [int(process.communicate()[0]) for process in processes]
+
+
+def test_a_kernel_is_built_once(cache):
+    assert build.load(SOURCE % 1).answer() == 1
+    (library,) = cache.iterdir()
+    built = library.stat()
+    assert build.load(SOURCE % 1).answer() == 1
+    assert library.stat().st_ino == built.st_ino and library.stat().st_mtime_ns == built.st_mtime_ns
+
+
+@pytest.mark.parametrize("damage", ["truncated", "stale"])
+def test_a_damaged_entry_is_rebuilt(cache, damage, tmp_path_factory, monkeypatch):
+    build.load(SOURCE % 2)
+    (wanted,) = cache.iterdir()
+    build.load(SOURCE % 3)
+    (other,) = set(cache.iterdir()) - {wanted}
+    elsewhere = tmp_path_factory.mktemp("damaged")
+    (elsewhere / wanted.name).write_bytes(wanted.read_bytes()[:4000] if damage == "truncated" else other.read_bytes())
+    monkeypatch.setenv("COMPILEPATH_CACHE_DIR", str(elsewhere))
+    assert build.load(SOURCE % 2).answer() == 2
+
+
+def test_processes_fill_one_cache_at_once(cache):
+    assert load_in_new_processes(3, SOURCE % 4) == [4, 4, 4]
+    assert [path.suffix for path in cache.iterdir()] == [".so"]
+
+
+def test_an_unusable_cache_folder_warns_and_still_builds(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("COMPILEPATH_CACHE_DIR", os.fspath(cache / "file" / "below"))
+    with pytest.warns(compilepath.SlowPathWarning, match="not writable"):
+        assert build.load(SOURCE % 5).answer() == 5
+
+
+def test_a_missing_compiler_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    model = Ranker()
+    with pytest.raises(KernelBuildError, match=r"apt-get install g\+\+"):
+        compilepath.compile_step(model, plain_sgd(model))
