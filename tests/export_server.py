@@ -6,8 +6,8 @@ from pathlib import Path
 
 sys.modules.update(dict.fromkeys(["compilepath", "torchrec", "fbgemm_gpu"]))
 
-import torch
-import torch._inductor.codecache
+import torch  # noqa: E402
+import torch._inductor.codecache  # noqa: E402
 
 torch.set_num_threads(2)  # a failed check inside a parallel loop would end the process
 folder = Path(sys.argv[1])

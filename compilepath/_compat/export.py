@@ -15,6 +15,8 @@ from torch.export import ExportedProgram
 from compilepath._compat.probe import require
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
+_ASSERT = require("torch:ops.aten._assert_scalar.default")
+_PREFIX = "invalid batch: "
 
 
 @contextmanager
@@ -106,8 +108,27 @@ def size_from(count: Tensor) -> Any:
 def assert_at_run_time(fault: Tensor, message: str) -> None:
     """Asserts on a number, not on the tensor: Inductor could move that check into a parallel loop, where it aborts."""
     sound = fault.long().item() == 0
-    torch.ops.aten._assert_scalar.default(sound, message)
+    _ASSERT(sound, _PREFIX + message)
     require("torch:_check")(sound)  # the form that every later compiler must keep
+
+
+def spread_messages(program: ExportedProgram) -> None:
+    """torch puts assertions of its own before each of ours, on the same number, and those fail first."""
+    for node in program.graph.nodes:
+        assertions = _assertions_on(node)
+        if message := _own_message(assertions):
+            for assertion in assertions:
+                assertion.update_arg(1, message)
+    program.graph_module.recompile()
+
+
+def _assertions_on(number: torch.fx.Node) -> list[torch.fx.Node]:
+    return [node for test in number.users for node in test.users if node.target is _ASSERT]
+
+
+def _own_message(nodes: Sequence[torch.fx.Node]) -> str | None:
+    texts = (str(node.args[1]) for node in nodes if node.target is _ASSERT)
+    return next((text for text in texts if text.startswith(_PREFIX)), None)
 
 
 def where_fixed(inputs: Sequence[Any]) -> str:
@@ -149,6 +170,8 @@ def compile_package(program: ExportedProgram, path: str, metadata: Mapping[str, 
         "aot_inductor.metadata": dict(metadata),
         "aot_inductor.force_mmap_weights": True,  # otherwise the tables go through the assembler and the linker
         "cpp.dynamic_threads": True,  # the server's thread count, not this process's
+        # Inductor runs a scalar step that follows a parallel loop on every thread. In place, it is applied repeatedly.
+        "inplace_buffers": False,
     }
     with sizes_from_zero(), torch.no_grad(), _keeping_messages():
         require("torch._inductor:aoti_compile_and_package")(program, package_path=path, inductor_configs=options)
@@ -174,7 +197,7 @@ def checking_inputs(
         graph = state.graph
         tensors = list(zip(graph.graph_inputs.items(), inputs, strict=True))
         for (name, value), described in tensors:
-            message = f"invalid batch: {described['name']} must be {described['dtype']} of shape {described['shape']}"
+            message = f"{_PREFIX}{described['name']} must be {described['dtype']} of shape {described['shape']}"
             check_value("aoti_torch_get_dtype", "int32_t", name, self.codegen_dtype(value.get_dtype()), message)
             check_value("aoti_torch_get_dim", "int64_t", name, str(len(described["shape"])), message)
             device = f"aoti_torch_device_type_{value.get_device().type}()"
@@ -182,14 +205,14 @@ def checking_inputs(
             check_value("aoti_torch_is_contiguous", "bool", name, "true", f"{message}, and contiguous")
         bind_sizes(self)
         for (name, value), described in tensors:
-            message = f"invalid batch: {described['name']} must have shape {described['shape']}"
+            message = f"{_PREFIX}{described['name']} must have shape {described['shape']}"
             for dim, (size, wanted) in enumerate(zip(value.get_size(), described["shape"])):
                 expected = wanted if isinstance(wanted, int) else self.codegen_sizevar(size)
                 check(f"{name}.sizes()[{dim}] == {expected}", message)
         names = list(graph.graph_inputs)
         sizes = {s: sympy.Symbol(f"{names[i]}.sizes()[{dim}]", integer=True) for s, (i, dim) in sources.items()}
         for test, spelled in conditions.items():
-            check(to_cpp(test.xreplace(sizes)), f"invalid batch: the program holds only where {spelled}")
+            check(to_cpp(test.xreplace(sizes)), f"{_PREFIX}the program holds only where {spelled}")
 
     return swapped(wrapper, "codegen_inputs", codegen_inputs)
 
@@ -199,17 +222,16 @@ def _keeping_messages() -> Iterator[None]:
     """Inductor words a failed assertion as the expression it tested, "Expected u0 <= 0"."""
     lowering, assertion = require("torch._inductor.graph:GraphLowering"), require("torch._inductor.ir:AssertScalar")
     run, create = lowering.run_node, assertion.__init__
-    messages: list[str] = []
+    message = None
 
     def run_node(self: Any, node: torch.fx.Node) -> Any:
-        # The check is emitted at the assertion, or two nodes before it, where the number is read.
-        near = (node, *(later for user in node.users for later in user.users))
-        texts = [n.args[-1] for n in near if n.target is torch.ops.aten._assert_scalar.default]
-        messages[:] = [text for text in texts if isinstance(text, str) and text.startswith("invalid batch: ")]
+        nonlocal message
+        # The check is emitted at the assertion, or where the number is read.
+        message = _own_message([node, *_assertions_on(node)])
         return run(self, node)
 
     def init(self: Any, scalar: Any, msg: str) -> None:
-        create(self, scalar, f"no fault ({messages[0]})" if messages else msg)
+        create(self, scalar, f"no fault ({message})" if message else msg)
 
     with swapped(lowering, "run_node", run_node), swapped(assertion, "__init__", init):
         yield

@@ -48,6 +48,7 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
             continue
         graph.refuse_foreign_operators(program)
         graph.own_constants(program)
+        compat.spread_messages(program)
         program.example_inputs = tuple(tensor.clone() for tensor in example), {}
         for test, line in taken.conditions.items():
             warnings.warn(f"compilepath: the program rejects batches unless {taken.spell(test)} {line}", stacklevel=2)

@@ -50,7 +50,7 @@ def tracing(patches: Iterable[Patch]) -> Iterator[None]:
             stack.enter_context(swapped(patch.cls, patch.name, _stand_in(patch)))
         yield
     for message, found in trace.faults.items():
-        assert_at_run_time(found, f"invalid batch: {message}")
+        assert_at_run_time(found, message)
 
 
 def _stand_in(patch: Patch) -> Any:
