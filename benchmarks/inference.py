@@ -81,7 +81,8 @@ def race(contenders: dict[str, tuple[Callable[..., Any], Callable[[int], Any]]],
 @torch.no_grad()
 def measure(name: str, batches: Sequence[int], rounds: int, folder: Path) -> None:
     w = WORKLOADS[name]
-    trained = build_model(w)
+    with torch.enable_grad():
+        trained = build_model(w)
     eager = (trained.model if w.dlrm else Scorer(trained)).eval()
     fused = with_fused_tables(eager)
     start = time.perf_counter()

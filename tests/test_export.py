@@ -88,7 +88,7 @@ def test_compiled_models_and_submodules():
 
 def test_a_method_or_a_function_can_be_exported():
     model = Scorer().eval()
-    for target in (model.forward, lambda dense, features: model(dense, features)):
+    for target in (compilepath.compile(model).forward, lambda dense, features: model(dense, features)):
         exported = export(target, arguments(5))
         assert_serves(exported.program.module(), exported, model, arguments)
 
@@ -260,6 +260,12 @@ def test_what_cannot_be_exported_is_refused(run, message):
     with pytest.raises(ExportError, match=message):
         export(Net(run), (torch.ones(4),))
     assert jagged(2)["a"].lengths().numel() == 2  # the patches came off
+
+
+def test_a_write_through_a_view_of_the_batch_is_refused():
+    model = Net(lambda net, f: (f["a"].weights().mul_(2), net.tables(f)), tables=bags(weighted=True))
+    with pytest.raises(ExportError, match="in place"):
+        export(model, (jagged(4, weighted=True),))
 
 
 def test_fbgemm_tables_export_without_torchrec():

@@ -93,6 +93,14 @@ def test_a_customised_table_keeps_its_behaviour():
         assert_exports(model, features(variable=True))
 
 
+def test_collections_see_entries_replaced_in_the_cached_dict():
+    def run(net, f):
+        f.to_dict()["a"] = f["b"]
+        return net.tables(f)
+
+    assert_exports(Net(run, tables=bags()), features())
+
+
 def test_fused_bags():
     tables = [bag_config("x", "ca", 8), bag_config("y", "b", pooling=MEAN), bag_config("z", "a")]
     assert_exports(FusedEmbeddingBagCollection(tables, torch.optim.SGD, {"lr": 0.1}), features())
@@ -227,9 +235,11 @@ def test_fbgemm_tables(options, weighted):
 
 def test_fbgemm_tables_from_an_example_of_one_sample():
     def arguments(samples, longest):
-        return jagged(samples, longest).values(), jagged(samples, longest).offsets().long()
+        dense, f = with_dense()(samples, longest)
+        return dense, f.values(), f.offsets().long()
 
-    assert_exports(Net(lambda net, *args: net.tables(*args), tables=fbgemm_tables()), arguments, (1, 1))
+    model = Net(lambda net, x, *args: torch.cat([x, net.tables(*args)], 1), tables=fbgemm_tables())
+    assert_exports(model, arguments, (1, 1))
 
 
 def test_fbgemm_variable_batch_from_a_keyed_jagged_tensor():

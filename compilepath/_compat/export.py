@@ -1,6 +1,8 @@
 """The private torch APIs that export uses. Each is looked up when needed, since Inductor is slow to import."""
 
+import functools
 import json
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,20 +19,28 @@ from compilepath._compat.probe import require
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
 _ASSERT = require("torch:ops.aten._assert_scalar.default")
 _PREFIX = "invalid batch: "
+# Swaps must be undone in the order they were made, so threads take turns.
+_swapping = threading.RLock()
 
 
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     missing = object()
-    original = vars(owner).get(name, missing)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+    with _swapping:
+        original = vars(owner).get(name, missing)
+        setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            if original is missing:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the changes made in place."""
+    return tensor._version
 
 
 def uncompiled(model: Any) -> Any:
@@ -58,15 +68,26 @@ def sizes_from_zero() -> Iterator[None]:
 
     # A property, so that no frame of ours is on the stack when torch notes which line made a guard.
     def guard_bool(self: Any) -> Any:
-        test = self.expr
-        about_one = isinstance(test, sympy.Eq | sympy.Ne) and test.rhs == 1 and self.hint is isinstance(test, sympy.Ne)
-        if about_one and threading.get_ident() == thread and _asked_by_torch():
+        ours = threading.get_ident() == thread and self.hint is not None
+        if ours and _differs_only_at_one(self.expr, bool(self.hint)) and _asked_by_torch():
             return lambda file, line: self.hint
         return guard.__get__(self)
 
     config = require("torch.fx.experimental:_config")
-    with config.patch(backed_size_oblivious=True), swapped(node, "guard_bool", property(guard_bool)):
+    with swapped(node, "guard_bool", property(guard_bool)), config.patch(backed_size_oblivious=True):
         yield
+
+
+@functools.lru_cache(1024)
+def _differs_only_at_one(test: Any, answer: bool) -> bool:
+    # An equality pins a size, and a test with a remainder or a quotient in it may differ at other sizes too.
+    if not test.is_Relational or test.atoms(sympy.Function) or isinstance(test, sympy.Eq if answer else sympy.Ne):
+        return False
+    opposite = sympy.false if answer else sympy.true
+    return any(
+        [test.xreplace({symbol: sympy.Integer(size)}) is opposite for size in (1, 2, 2**40)] == [True, False, False]
+        for symbol in test.free_symbols
+    )
 
 
 def _asked_by_torch() -> bool:
@@ -82,13 +103,21 @@ def symbolic_sizes(inputs: Sequence[Any]) -> tuple[list[list[Any]], dict[Any, st
         return [], {}
     env = inputs[0].fake_mode.shape_env
     guards = {env.replace(guard.expr): str(guard.sloc) for guard in env.guards}
-    fixed = {test.lhs: test.rhs for test in guards if isinstance(test, sympy.Eq) and test.rhs.is_number}
+    fixed: dict[Any, Any] = {}
+    for test in guards:
+        if isinstance(test, sympy.Eq) and len(test.free_symbols) == 1 and not test.atoms(sympy.Function):
+            solutions = sympy.solve(test, dict=True)
+            fixed |= solutions[0] if len(solutions) == 1 else {}
     sizes = [[sympy.sympify(size if type(size) is int else size.node.expr) for size in t.shape] for t in inputs]
-    fixed = {symbol: value for symbol, value in fixed.items() if symbol.is_Symbol}
     guards = {test.xreplace(fixed): line for test, line in guards.items()}
     return [[size.xreplace(fixed) for size in shape] for shape in sizes], {
         test: line for test, line in guards.items() if test.free_symbols
     }
+
+
+def take_unchecked(values: Tensor, index: Tensor, dim: int) -> Tensor:
+    """In a package, the bounds check of a scalar gather costs more than the gather."""
+    return require("torch:ops.aten._unsafe_index.Tensor")(values, [*[None] * dim, index])
 
 
 def assume_size(number: Any) -> Any:
@@ -166,15 +195,20 @@ def weights_written_in_place() -> Iterator[None]:
 
 
 def compile_package(program: ExportedProgram, path: str, metadata: Mapping[str, str]) -> None:
+    """Builds beside `path`. Inductor's cache would otherwise keep a copy of the tables from every call."""
     options = {
+        "aot_inductor.package": True,
+        "aot_inductor.output_path": os.path.join(os.path.dirname(path), "build"),
         "aot_inductor.metadata": dict(metadata),
         "aot_inductor.force_mmap_weights": True,  # otherwise the tables go through the assembler and the linker
         "cpp.dynamic_threads": True,  # the server's thread count, not this process's
-        # Inductor runs a scalar step that follows a parallel loop on every thread. In place, it is applied repeatedly.
-        "inplace_buffers": False,
+        # Told of one thread, Inductor omits `omp single`, and every thread of the server then runs the serial steps.
+        "cpp.threads": max(2, torch.get_num_threads()),
     }
     with sizes_from_zero(), torch.no_grad(), _keeping_messages():
-        require("torch._inductor:aoti_compile_and_package")(program, package_path=path, inductor_configs=options)
+        module = program.module(check_guards=False)  # `checking_inputs` does that
+        files = require("torch._inductor:aot_compile")(module, *program.example_inputs, options=options)
+    require("torch._inductor.package:package_aoti")(path, files)
 
 
 def checking_inputs(

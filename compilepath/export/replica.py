@@ -45,7 +45,8 @@ class _Copier:
             return value.detach()
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
             owner = self.copy(value.__self__, borrow)
-            return MethodType(value.__func__, owner)
+            compiled = type(owner) is not type(value.__self__)
+            return getattr(owner, value.__name__) if compiled else MethodType(value.__func__, owner)
         if type(value) is functools.partial:
             return functools.partial(*self.copy((value.func, *value.args), borrow), **self.copy(value.keywords, borrow))
         if type(value) in (list, tuple):

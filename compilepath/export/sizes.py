@@ -1,6 +1,6 @@
 """Which input sizes vary, worked out from one example."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -33,15 +33,20 @@ def attempts(fields: Sequence[Field], example: Sequence[Tensor]) -> Iterator[Att
         small = [[dim for dim in dims if shape[dim] < 2] for shape, dims in zip(shapes, varying)]
         by = max(size for shape in shapes for size in shape) + 2
         both = [sorted({*first, *others}) for first, others in zip(leading, small)]
-        candidates = [(_grown(shapes, dims, by), varying) for dims in (both, small)] + candidates
+        larger = [_grown(shapes, dims, lambda size: size + by) for dims in (both, small)]
+        # FBGEMM's offsets have one entry more than features times samples.
+        larger.append(_grown(shapes, both, lambda size: by if size < 2 else (size - 1) * by + 1))
+        candidates = [(sizes, varying) for sizes in larger] + candidates
     for i, (sizes, dims) in enumerate(candidates):
         if (sizes, dims) not in candidates[:i]:
             tensors = tuple(tensor.new_zeros(size) for tensor, size in zip(example, sizes))
             yield Attempt(tensors, tuple(dict.fromkeys(chosen, torch.export.Dim.AUTO) for chosen in dims))
 
 
-def _grown(shapes: list[list[int]], dims: list[list[int]], by: int) -> list[list[int]]:
-    return [[size + by * (dim in chosen) for dim, size in enumerate(shape)] for shape, chosen in zip(shapes, dims)]
+def _grown(shapes: list[list[int]], dims: list[list[int]], grow: Callable[[int], int]) -> list[list[int]]:
+    return [
+        [grow(size) if dim in chosen else size for dim, size in enumerate(shape)] for shape, chosen in zip(shapes, dims)
+    ]
 
 
 class Sizes:
@@ -66,6 +71,14 @@ class Sizes:
     def spell(self, test: Any) -> str:
         names = {symbol: f"{self._fields[i].name}.size({dim})" for symbol, (i, dim) in self.sources.items()}
         return str(test.xreplace({symbol: sympy.Symbol(name, integer=True) for symbol, name in names.items()}))
+
+    def limits(self) -> list[str]:
+        """The conditions that a sound batch can fail. That two inputs must agree in size is not one."""
+        return [
+            f"{self.spell(test)} {line}"
+            for test, line in self.conditions.items()
+            if not isinstance(test, sympy.Eq) or len(test.free_symbols) == 1
+        ]
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         seen: dict[str, tuple[str, int]] = {}

@@ -1,6 +1,5 @@
 """`compilepath.export`: traces a model into one program of ATen operators over flat tensors."""
 
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,9 +20,6 @@ from compilepath.export.exported import Exported
 from compilepath.export.length import model_files, symbolic_len
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import replicate, unwrap
-
-# Patches are put on classes, and must come off in the order they went on.
-_one_at_a_time = threading.RLock()
 
 
 def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping[str, Any] | None = None) -> Exported:
@@ -50,8 +46,8 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
         graph.own_constants(program)
         compat.spread_messages(program)
         program.example_inputs = tuple(tensor.clone() for tensor in example), {}
-        for test, line in taken.conditions.items():
-            warnings.warn(f"compilepath: the program rejects batches unless {taken.spell(test)} {line}", stacklevel=2)
+        for limit in taken.limits():
+            warnings.warn(f"compilepath: the program rejects batches unless {limit}", stacklevel=2)
         return Exported(program, arguments, taken)
     if isinstance(failure, ExportError | InvalidBatchError):
         raise failure
@@ -59,7 +55,7 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
 
 
 def _trace(flat_model: nn.Module, attempt: sizes.Attempt) -> ExportedProgram:
-    with _one_at_a_time, torch.inference_mode(False), torch.no_grad(), compat.sizes_from_zero():
+    with torch.inference_mode(False), torch.no_grad(), compat.sizes_from_zero():
         return torch.export.export(flat_model, attempt.tensors, dynamic_shapes=attempt.dynamic_shapes, strict=False)
 
 

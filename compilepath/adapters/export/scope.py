@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from compilepath._compat.export import assert_at_run_time, swapped
+from compilepath._compat.export import assert_at_run_time, swapped, version
+from compilepath.adapters.export.errors import ExportError
 from compilepath.errors import InvalidBatchError
 
 
@@ -25,6 +26,7 @@ class Patch(NamedTuple):
 @dataclass
 class Trace:
     faults: dict[str, Tensor] = field(default_factory=dict)
+    watched: list[tuple[Tensor, int]] = field(default_factory=list)
     cache: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -41,6 +43,18 @@ def forbid(fault: Tensor, message: str) -> None:
         raise InvalidBatchError(message)
 
 
+def active() -> Trace:
+    trace = current.get()
+    assert trace is not None
+    return trace
+
+
+def unchanging(tensor: Tensor) -> Tensor:
+    """For a copy that stands for one of eager's views, and for its source: a write to one would miss the other."""
+    active().watched.append((tensor, version(tensor)))
+    return tensor
+
+
 @contextmanager
 def tracing(patches: Iterable[Patch]) -> Iterator[None]:
     trace = Trace()
@@ -49,6 +63,11 @@ def tracing(patches: Iterable[Patch]) -> Iterator[None]:
         for patch in patches:
             stack.enter_context(swapped(patch.cls, patch.name, _stand_in(patch)))
         yield
+    if any(version(tensor) != seen for tensor, seen in trace.watched):
+        raise ExportError(
+            "the model changes a jagged batch in place after taking features from it. "
+            "Build a new JaggedTensor or KeyedJaggedTensor from the changed values instead."
+        )
     for message, found in trace.faults.items():
         assert_at_run_time(found, message)
 

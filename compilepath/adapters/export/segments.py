@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compilepath._compat.export import size_from
+from compilepath._compat.export import size_from, take_unchecked
 from compilepath.adapters.export.scope import forbid
 
 Size = Any  # int or SymInt
@@ -25,6 +26,11 @@ def take(values: Tensor, index: Tensor | None, dim: int = 0) -> Tensor:
 def take_rows(values: Tensor, index: Tensor) -> Tensor:
     """As `take`, for an index of any shape."""
     return torch.ops.aten.index.Tensor(values, [index])
+
+
+def materialized(values: Tensor) -> Tensor:
+    """Makes Inductor store a new tensor, which it would otherwise compute again for each element that reads it."""
+    return values.as_strided(values.shape, values.stride())
 
 
 def constant(numbers: Sequence[Any], like: Tensor) -> Tensor:
@@ -100,7 +106,7 @@ class Segments:
         fault = None if self._checked else "the keys' bag counts do not add up to the number of lengths"
         if self.bags_per_key is not None:
             return _boundaries(self.bags_per_key, self.bags, fault)
-        if fault and not _surely(self.stride * self.keys == self.bags):
+        if fault and not self.is_rectangular():
             return _boundaries(self.lengths.new_full((self.keys,), self.stride, dtype=torch.int64), self.bags, fault)
         return count_to(self.keys + 1, self.lengths) * self.stride
 
@@ -124,7 +130,7 @@ class Segments:
     def per_id(self, per_key: Sequence[int]) -> Tensor | int:
         if len(set(per_key)) == 1:
             return per_key[0]
-        return take(constant(per_key, self.lengths), self.key_of_id)
+        return take_unchecked(constant(per_key, self.lengths), self.key_of_id, 0)
 
     def places(self) -> Tensor:
         """Each id's position in its bag."""
@@ -146,6 +152,10 @@ class Segments:
         total = self.total if self.is_permuted_by(positions) else size_from(counts.sum())
         return runs(take(self.first_ids, chosen), counts, total)
 
+    def is_rectangular(self) -> bool:
+        """Whether the sizes alone show that every key has `stride` bags."""
+        return self.bags_per_key is None and statically_known_true(self.stride * self.keys == self.bags)
+
     def is_permuted_by(self, positions: Sequence[int]) -> bool:
         return sorted(positions) == list(range(self.keys))
 
@@ -163,9 +173,3 @@ class Segments:
 class Selection(NamedTuple):
     segments: Segments
     ids: Tensor | None  # for `take`
-
-
-def _surely(condition: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)

@@ -42,6 +42,7 @@ class _Pooled(NamedTuple):
     values: Tensor
     features: list[int]
     first_bags: Tensor  # per feature
+    in_order: bool  # the bags lie feature after feature
 
 
 class PackedTables(nn.Module):
@@ -97,13 +98,18 @@ class PackedTables(nn.Module):
                 samples = size_from(counts[0])
             else:
                 forbid((inverse < 0) | (inverse >= counts.unsqueeze(1)), "inverse_indices point outside their feature")
+                samples = inverse.size(1)
         parts, order = [], []
-        for values, features, first_bags in self._pool_groups(reads, segments, ids, weights):
-            if inverse is None:
-                bags = count_to(samples, ids).unsqueeze(1)
+        for values, features, first_bags, in_order in self._pool_groups(reads, segments, ids, weights):
+            width = values.size(1)
+            if in_order and inverse is None and segments.is_rectangular():
+                part = values[:-1].view(len(features), samples, width).transpose(0, 1)
             else:
-                bags = take(inverse, constant(features, ids)).t()
-            parts.append(take_rows(values, (first_bags + bags).clamp(0, values.size(0) - 1)).flatten(1))
+                bags = count_to(samples, ids)[None] if inverse is None else take(inverse, constant(features, ids))
+                index = (first_bags + bags.t()).clamp(0, values.size(0) - 1).flatten()
+                # Bags of one row each: ATen copies whole rows, where Inductor's gather would go element by element.
+                part = torch.ops.aten.embedding_bag.default(values, index, count_to(index.size(0), index))[0]
+            parts.append(part.reshape(samples, len(features) * width))
             order += features
         widths = [self.places[read.table].width for read in reads]
         return gather_columns(parts, [widths[feature] for feature in order], _inverted(order))
@@ -115,7 +121,7 @@ class PackedTables(nn.Module):
         widths = constant([self.places[read.table].width for read in reads], ids)
         groups = self._pool_groups(reads, segments, ids, weights)
         firsts, order, filled = [], [], 0
-        for values, features, first_bags in groups:
+        for values, features, first_bags, _ in groups:
             firsts.append(filled + first_bags * values.size(1))
             order += features
             filled += values.numel()
@@ -150,7 +156,7 @@ class PackedTables(nn.Module):
             values = self._bags(group, rows, part.starts, None if weights is None else take(weights, index))
             slots = {read: slot for slot, read in enumerate(needed)}
             first_bags = take(part.first_bags, constant([slots[reads[feature]] for feature in features], ids))
-            groups.append(_Pooled(values, features, first_bags))
+            groups.append(_Pooled(values, features, first_bags, needed == [reads[feature] for feature in features]))
         return groups
 
     def _bags(self, group: int, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from compilepath._compat.export import take_unchecked
 from compilepath.adapters.export import Adapters
 from compilepath.adapters.export.errors import ExportError
 from compilepath.adapters.export.scope import forbid
-from compilepath.adapters.export.segments import Size, count_to, differences
+from compilepath.adapters.export.segments import Size, count_to, differences, materialized
 from compilepath.adapters.export.tables import BAD_ID
 
 _BAD_INDEX = "an index is outside the tensor it selects from"
@@ -87,12 +88,31 @@ def _along_dim(original: Any) -> Any:
     return checked
 
 
+def _is_index(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dim() > 0 and item.dtype in (torch.int32, torch.int64)
+
+
 def _getitem(tensor: Tensor, index: Any) -> Any:
-    """`table[ids]` and `table[ids, ...]`."""
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
-    if not (isinstance(first, Tensor) and first.dim() and first.dtype in (torch.int32, torch.int64)):
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(map(_is_index, items)) or not all(
+        item is None or item is ... or type(item) in (int, slice) or _is_index(item) for item in items
+    ):
         return tensor[index]
-    return tensor[(_within(first, -tensor.size(0), tensor.size(0), _BAD_INDEX), *rest)]
+    dim, dims = 0, []
+    for place, item in enumerate(items):
+        if item is ...:
+            dim = tensor.dim() - sum(later is not None for later in items[place + 1 :])
+        elif item is not None:
+            if _is_index(item):
+                items[place] = _within(item, -tensor.size(dim), tensor.size(dim), _BAD_INDEX)
+                dims.append(dim)
+            dim += 1
+    constant_shape = all(type(size) is int for item in items if _is_index(item) for size in item.shape)
+    if constant_shape and dims == [1, 2] and len(items) == tensor.dim() == 3 and items[0] == slice(None):
+        # DLRM's triangle of interactions. With one index in place of two, a package gathers it much faster.
+        rows, columns = (items[dim].long() % tensor.size(dim) for dim in dims)
+        return take_unchecked(tensor.flatten(1), materialized(rows * tensor.size(2) + columns), 1)
+    return tensor[tuple(items)]
 
 
 def register(adapters: Adapters) -> None:

@@ -13,7 +13,7 @@ from compilepath._compat.export import assume_equal, assume_size, size_from
 from compilepath.adapters.export import Adapters
 from compilepath.adapters.export.counts import Counts, as_tensor
 from compilepath.adapters.export.fbgemm_operators import regroup
-from compilepath.adapters.export.scope import Patch, current
+from compilepath.adapters.export.scope import Patch, active, unchanging
 from compilepath.adapters.export.segments import Segments, constant, count_to, differences, padded, take
 
 Original = Callable[..., Any]
@@ -27,14 +27,18 @@ def inverse_of(features: Any) -> tuple[list[str], Tensor] | None:
 def segments_of(features: Any) -> Segments:
     """Shared by all batches of the same structure, such as one that a feature processor gave new weights."""
     lengths, strides, total = features.lengths(), features._stride_per_key_per_rank, features._values.size(0)
-    trace = current.get()
-    assert trace is not None
+    trace = active()
     key = (id(lengths), id(strides), str(total), len(features._keys))
     if key not in trace.cache:
+        unchanging(lengths)
         counts = None if strides is None else strides.sum(1).to(lengths.device)
         # The tensors are kept so that their ids stay theirs.
         trace.cache[key] = Segments(lengths.flatten(), total, len(features._keys), counts), lengths, strides
     return trace.cache[key][0]
+
+
+def _source(features: Any) -> tuple[Tensor, Tensor | None]:
+    return unchanging(features._values), None if features._weights is None else unchanging(features._weights)
 
 
 class Feature(JaggedTensor):
@@ -44,20 +48,19 @@ class Feature(JaggedTensor):
         self, features: Any, position: int, embed: Callable[[Tensor], Tensor] | None = None, with_ids: bool = False
     ) -> None:
         self._segments, self._position = segments_of(features), position
-        self._all_ids, self._all_weights = features._values, features._weights
+        self._all_ids, self._all_weights = _source(features)
         self._embed, self._with_ids, self._offsets = embed, with_ids, None
 
     def _once(self, name: str, make: Callable[[Sequence[int]], Tensor]) -> Tensor:
         """Two views of one key must agree on their sizes' symbols."""
-        trace = current.get()
-        assert trace is not None
+        trace = active()
         key = (self._segments, self._position, name)
         if key not in trace.cache:
             trace.cache[key] = make([self._position])
         return trace.cache[key]
 
     def _cut(self, per_id: Tensor) -> Tensor:
-        return take(per_id, self._once("ids", self._segments.ids_of))
+        return unchanging(take(per_id, self._once("ids", self._segments.ids_of)))
 
     @cached_property
     def _values(self) -> Tensor:
@@ -66,7 +69,7 @@ class Feature(JaggedTensor):
 
     @cached_property
     def _lengths(self) -> Tensor:
-        return take(self._segments.lengths, self._once("bags", self._segments.bags_of))
+        return unchanging(take(self._segments.lengths, self._once("bags", self._segments.bags_of)))
 
     @cached_property
     def _weights(self) -> Tensor | None:
@@ -102,8 +105,7 @@ def _lengths(original: Original, jagged: Any) -> Tensor:
 
 
 def _sizes(features: Any, name: str, total: Any) -> list[Any]:
-    trace, segments = current.get(), segments_of(features)
-    assert trace is not None
+    trace, segments = active(), segments_of(features)
     if (segments, name) not in trace.cache:
         sizes = trace.cache[segments, name] = [size_from(count) for count in getattr(segments, name).unbind()]
         assume_equal(sum(sizes), total)
@@ -136,7 +138,18 @@ def _stride(original: Original, features: Any) -> Any:
 
 
 def _to_dict(original: Original, features: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-    return {key: Feature(features, position) for position, key in enumerate(features._keys)}
+    if features._jt_dict is None:
+        features._jt_dict = {key: Feature(features, position) for position, key in enumerate(features._keys)}
+        active().cache["dict", id(features._jt_dict)] = features._jt_dict, dict(features._jt_dict)
+    return features._jt_dict
+
+
+def is_as_built(features: Any) -> bool:
+    """TorchRec's collections read the cached `to_dict()`, so they see entries that the model replaced in it."""
+    if not isinstance(features, KeyedJaggedTensor):
+        return False
+    now, built = active().cache.get(("dict", id(features._jt_dict)), (None, None))
+    return features._jt_dict is None or (now is not None and now == built)
 
 
 def _permute(original: Any, features: Any, indices: Sequence[int], indices_tensor: Tensor | None = None) -> Any:
@@ -148,16 +161,19 @@ def _permute(original: Any, features: Any, indices: Sequence[int], indices_tenso
         values=take(features._values, index),
         weights=None if features._weights is None else take(features._weights, index),
         lengths=part.lengths,
-        stride=features.stride() if strides is None or inverse_of(features) else None,
+        stride=features.stride(),
         stride_per_key_per_rank=None if strides is None else take(strides, constant(positions, strides)),
     )
 
 
 def _split(original: Original, features: Any, segments: Sequence[int]) -> list[Any]:
-    return [
+    parts = [
         features if count == len(features._keys) else _permute(None, features, range(end - count, end))
         for count, end in zip(segments, accumulate(segments))
     ]
+    for part in (features, *parts):
+        _source(part)
+    return parts
 
 
 def _joined(name: str, parts: Sequence[Tensor | None]) -> Tensor | None:

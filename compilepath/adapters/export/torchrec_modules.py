@@ -21,7 +21,7 @@ from compilepath.adapters.export.fbgemm_tables import current_weights, pooling
 from compilepath.adapters.export.scope import Patch, forbid
 from compilepath.adapters.export.segments import constant, take
 from compilepath.adapters.export.tables import PackedTables, Read
-from compilepath.adapters.export.torchrec_jagged import Feature, inverse_of, regroup_keyed, segments_of
+from compilepath.adapters.export.torchrec_jagged import Feature, inverse_of, is_as_built, regroup_keyed, segments_of
 from compilepath.errors import InvalidBatchError, warn_slow
 
 Original = Callable[..., Any]
@@ -75,7 +75,7 @@ def _pack(module: Any) -> nn.Module | None:
 
 def _bags(original: Original, module: Any, features: Any) -> Any:
     tables = getattr(module, PACKED, None)
-    if tables is None or not isinstance(features, KeyedJaggedTensor):
+    if tables is None or not is_as_built(features):
         return original(module, features)
     fused = isinstance(module, FusedEmbeddingBagCollection)
     inverse, rows = None if fused else inverse_of(features), None  # the fused collection never expands
@@ -90,7 +90,7 @@ def _bags(original: Original, module: Any, features: Any) -> Any:
 
 def _sequences(original: Original, module: Any, features: Any) -> Any:
     tables = getattr(module, PACKED, None)
-    if tables is None or not isinstance(features, KeyedJaggedTensor):
+    if tables is None or not is_as_built(features):
         return original(module, features)
     reads = tables.reads(features)
     tables.check(reads, segments_of(features), features.values())
