@@ -7,8 +7,8 @@ from contextvars import ContextVar
 log = logging.getLogger("compilepath")
 
 
-class InvalidBatchError(ValueError):
-    """A batch contradicts itself or the model's tables. It trained nothing."""
+class InvalidBatchError(ValueError, RuntimeError):
+    """A batch contradicts itself or the model's tables. It trained nothing. Eager raises a `RuntimeError` here."""
 
 
 class KernelBuildError(RuntimeError):
@@ -31,6 +31,6 @@ class SlowPathWarning(UserWarning):
 already_warned = ContextVar("already_warned", default=False)
 
 
-def warn_slow(message: str) -> None:
-    if not already_warned.get():
+def warn_slow(message: str, always: bool = False) -> None:
+    if always or not already_warned.get():
         warnings.warn(f"compilepath: {message}", SlowPathWarning, stacklevel=3)

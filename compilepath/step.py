@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from compilepath._compat.compiler import NOT_ONE_GRAPH, autocast_off
 from compilepath._compat.watch import Watch
-from compilepath.errors import OptimizerStateError, already_warned, warn_slow
+from compilepath.errors import InvalidBatchError, OptimizerStateError, already_warned, warn_slow
 from compilepath.graph.accumulation import Accumulation
 from compilepath.graph.entry import Entry
 from compilepath.graph.forward import ForwardBackend
@@ -77,6 +77,21 @@ class Step:
         self._explained: set[str] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        verdicts = self._training.verdicts
+        verdicts.number += 1
+        try:
+            output = self._train(args, kwargs)
+        except InvalidBatchError as error:
+            error.args = (f"step {verdicts.number}: {error}",)
+            raise
+        verdicts.raise_problem(wait=False)
+        return output
+
+    def check(self) -> None:
+        """Waits for the device, and raises `InvalidBatchError` if a batch that it has not yet reported was bad."""
+        self._training.verdicts.raise_problem(wait=True)
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         declined = self._declined
         if declined and not self._training.accumulation.done and not (declined.watch and declined.watch.holds()):
             self._declined = declined = None
@@ -111,11 +126,9 @@ class Step:
     def _decline(self, declined: Declined) -> None:
         if declined.reason not in self._explained:
             self._explained.add(declined.reason)
-            loud = already_warned.set(False)
-            try:
-                warn_slow(f"the backward pass and the optimizers run outside the graph, because {declined.reason}.")
-            finally:
-                already_warned.reset(loud)
+            message = f"the backward pass and the optimizers run outside the graph, because {declined.reason}."
+            warn_slow(message, always=True)
+        self._training.verdicts.settle(wait=True)
         self._declined = declined
         if declined.watch is not None:
             self._whole = None

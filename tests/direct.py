@@ -22,8 +22,8 @@ def check_arguments(lookup, features):
 def pool_arguments(lookup, features):
     starts, slots, _ = check_bags(*check_arguments(lookup, features))
     raw = raw_bags(features, lookup.tables.layout.weighted)
-    sizes = (features.stride(), lookup.tables.width)
-    return lookup.linked_handle(), raw.ids, starts, slots, raw.weights, raw.inverse, *sizes, 0
+    size = [features.stride(), lookup.tables.width]
+    return lookup.linked_handle(), raw.ids, starts, slots, raw.weights, raw.inverse, [], size, 0
 
 
 def pooled(tables, features, kernels="cpp"):

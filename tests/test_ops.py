@@ -25,10 +25,10 @@ def test_lookup_operators(weighted, variable):
     handle, *bags = (each if each is None else each.detach() for each in arguments[:6])
     grad = torch.randn(features.stride(), owner.tables.width)
     leaf = torch.ones((), requires_grad=True)
-    leaf.register_hook(lambda _: opcheck(lookup.hand_over, (handle, grad, *bags, 0)) and None)
+    leaf.register_hook(lambda _: opcheck(lookup.hand_over, (handle, grad, *bags, [], 0)) and None)
     leaf.backward()  # it runs only within a backward pass
     if weighted:
-        opcheck(lookup.weight_gradient, (handle, grad, *bags))
+        opcheck(lookup.weight_gradient, (handle, grad, *bags, []))
 
 
 def test_update_operators():

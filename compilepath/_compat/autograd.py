@@ -1,6 +1,7 @@
 """The autograd engine's and the dispatcher's private corners."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,8 +16,11 @@ after_backward: Callable[[Callable[[], None]], None] = require(
 )
 tree_map_only = require("torch.utils._pytree:tree_map_only")
 NO_TORCH_FUNCTION = require("torch:_C._disabled_torch_function_impl")
+add_to_each = require("torch:_foreach_add_")
+version_of: Callable[[Tensor], int] = require("torch:Tensor._version.__get__")
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
+_ForceDispatchKeys = require("torch:_C._ForceDispatchKeyGuard")
 _will_execute = require("torch:_C._will_engine_execute_node")
 _make_wrapper_subclass = require("torch:Tensor._make_wrapper_subclass")
 for _name in HOOK_ATTRIBUTES:
@@ -41,3 +45,15 @@ def storageless_like(cls: type, tensor: Tensor) -> Any:
 
 def is_random(target: object) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+@contextlib.contextmanager
+def recording_gradients(enabled: bool) -> Iterator[None]:
+    """Autograd inside an operator's kernel, where the dispatcher has switched it off."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    if enabled:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+            excluded = excluded.remove(key)
+    with _ForceDispatchKeys(torch._C._dispatch_tls_local_include_set(), excluded), torch.set_grad_enabled(enabled):
+        yield

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,8 @@ NOT_ONE_GRAPH = tuple(
     require(f"torch._dynamo.exc:{name}")
     for name in ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
 )
+
+_ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
 
 GraphPass = Callable[[fx.Graph], None]
 
@@ -142,3 +145,39 @@ def fake_mode_of(fakes: Any) -> Iterator[None]:
 def graphs_compiled() -> int:
     """How many graphs this process has handed to AOTAutograd."""
     return _counters["aot_autograd"]["total"]
+
+
+def was_written(fake: Tensor) -> bool:
+    """Whether the traced code changed this tensor, or a view of it, in place."""
+    return fake.is_inference() or fake._version > 0
+
+
+def is_assertion(node: fx.Node) -> bool:
+    return node.target in _ASSERTIONS
+
+
+def source_name(placeholder: fx.Node) -> str:
+    """The input as the user would spell it."""
+    return readable(getattr(placeholder, "_dynamo_source", placeholder).name)
+
+
+def readable(source: str) -> str:
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", source)
+    source = re.sub(r"\.__closure__\[\d+\]\.cell_contents", "", source)
+    return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", source).removeprefix("function.")
+
+
+def stand_for(placeholder: fx.Node, tensor: Tensor) -> Tensor:
+    """Makes an input of Dynamo's graph take this tensor, of fixed size, in place of what it was traced with."""
+    placeholder.meta["example_value"] = _tracing_context().fake_mode.from_tensor(tensor, static_shapes=True)
+    placeholder.meta["tensor_dict"] = {}
+    return tensor
+
+
+def stationary_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
+    """The positions of the parameters and buffers among the inputs of Dynamo's graph."""
+    return {
+        index
+        for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+        if isinstance(inputs[index], torch.nn.Parameter) or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    }

@@ -115,9 +115,9 @@ def symbolic_sizes(inputs: Sequence[Any]) -> tuple[list[list[Any]], dict[Any, st
     }
 
 
-def take_unchecked(values: Tensor, index: Tensor, dim: int) -> Tensor:
+def take_unchecked(values: Tensor, index: Tensor) -> Tensor:
     """In a package, the bounds check of a scalar gather costs more than the gather."""
-    return require("torch:ops.aten._unsafe_index.Tensor")(values, [*[None] * dim, index])
+    return require("torch:ops.aten._unsafe_index.Tensor")(values, [index])
 
 
 def assume_size(number: Any) -> Any:
@@ -194,7 +194,7 @@ def weights_written_in_place() -> Iterator[None]:
         yield
 
 
-def compile_package(program: ExportedProgram, path: str, metadata: Mapping[str, str]) -> None:
+def compile_package(module: nn.Module, example: Sequence[Tensor], path: str, metadata: Mapping[str, str]) -> None:
     """Builds beside `path`. Inductor's cache would otherwise keep a copy of the tables from every call."""
     options = {
         "aot_inductor.package": True,
@@ -205,10 +205,37 @@ def compile_package(program: ExportedProgram, path: str, metadata: Mapping[str, 
         # Told of one thread, Inductor omits `omp single`, and every thread of the server then runs the serial steps.
         "cpp.threads": max(2, torch.get_num_threads()),
     }
-    with sizes_from_zero(), torch.no_grad(), _keeping_messages():
-        module = program.module(check_guards=False)  # `checking_inputs` does that
-        files = require("torch._inductor:aot_compile")(module, *program.example_inputs, options=options)
-    require("torch._inductor.package:package_aoti")(path, files)
+    with sizes_from_zero(), torch.no_grad(), _keeping_messages(), _gathering_in_aten():
+        files = require("torch._inductor:aot_compile")(module, tuple(example), options=options)
+    with _files_mapped():
+        require("torch._inductor.package:package_aoti")(path, files)
+
+
+@contextmanager
+def _gathering_in_aten() -> Iterator[None]:
+    """Inductor's vectorised gather took 140 µs for DLRM's interactions at 256 samples, and ATen's 40 µs."""
+    lowerings, gather = require("torch._inductor.lowering:lowerings"), torch.ops.aten.gather.default
+    generated, called = lowerings[gather], require("torch._inductor.lowering:fallback_handler")(gather, False)
+
+    def lower(values: Any, *args: Any, **kwargs: Any) -> Any:
+        return (called if values.get_device().type == "cpu" else generated)(values, *args, **kwargs)
+
+    lowerings[gather] = lower
+    try:
+        yield
+    finally:
+        lowerings[gather] = generated
+
+
+def _files_mapped() -> AbstractContextManager[None]:
+    """Archiving would otherwise hold two copies of the library, tables and all, in memory."""
+
+    def write_file(writer: Any, name: str, file_path: str) -> None:
+        size = os.path.getsize(file_path)
+        data = torch.UntypedStorage.from_file(file_path, False, size) if size else b""
+        writer.archive_file.write_record(name, data, size)
+
+    return swapped(require("torch.export.pt2_archive._package:PT2ArchiveWriter"), "write_file", write_file)
 
 
 def checking_inputs(

@@ -23,6 +23,11 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def tensor_holder(module: nn.Module, name: str) -> dict[str, Any]:
+    """The dict that holds this parameter or buffer."""
+    return module._parameters if name in module._parameters else module._buffers
+
+
 def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     return [getattr(module, name) for name in _MODULE_HOOKS]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 
 from compilepath._compat.probe import require
@@ -9,6 +10,8 @@ from compilepath._compat.probe import require
 _shape_config = require("torch.fx.experimental:_config")
 _dynamo_config = require("torch._dynamo:config")
 _maybe_mark_dynamic = require("torch._dynamo:maybe_mark_dynamic")
+_constrain_as_size = require("torch.fx.experimental.symbolic_shapes:_constrain_range_for_size")
+check = require("torch:_check")
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 # Each of these returns the function that undoes it. `config.patch` would cost ten times as much, on every step.
@@ -35,3 +38,10 @@ def unmark(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         for name in _MARKS:
             tensor.__dict__.pop(name, None)
+
+
+def new_size() -> int:
+    """In a fake kernel: a size that depends on data. `new_dynamic_size` would need a global setting."""
+    size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
+    _constrain_as_size(size)
+    return size

@@ -23,7 +23,7 @@ _set_strategy = require("torch._dynamo.eval_frame:set_code_exec_strategy")
 _Strategy = require("torch._dynamo.types:FrameExecStrategy")
 _SKIP = require("torch._dynamo.types:FrameAction.SKIP")
 _EQUALS_MATCH = require("torch._dynamo.guards:GuardBuilder.EQUALS_MATCH")
-_TRANSLATOR_OF = require(
+translator_of = require(
     "torch._dynamo.comptime:ComptimeContext._i_will_not_complain_if_bc_breaks_InstructionTranslator"
 )
 
@@ -66,7 +66,7 @@ def read_outside(owner: object, path: tuple[str | tuple[str], ...]) -> Any:
 
 
 def _read_outside(context: Any) -> None:
-    translator = _TRANSLATOR_OF(context)
+    translator = translator_of(context)
     owner = translator.symbolic_locals["owner"].realize()
     if not _comes_from_outside(translator, owner):
         return
@@ -97,7 +97,7 @@ def while_tracing(function: Callable[..., None], *arguments: object) -> None:
 
 
 def _while_tracing(context: Any) -> None:
-    translator = _TRANSLATOR_OF(context)
+    translator = translator_of(context)
     real = []
     for lazy in translator.symbolic_locals["arguments"].items:
         variable = lazy.realize()

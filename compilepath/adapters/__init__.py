@@ -4,7 +4,19 @@ import importlib
 import importlib.util
 import sys
 
-_waiting = {"torchrec": ("torchrec_batch", "torchrec_bags", "torchrec_optim")}
+_waiting = {
+    "torchrec": (
+        "torchrec_batch",
+        "torchrec_jagged",
+        "torchrec_bags",
+        "torchrec_sequences",
+        "torchrec_positions",
+        "torchrec_fused",
+        "torchrec_regroup",
+        "torchrec_optim",
+    ),
+    "fbgemm_gpu": ("fbgemm_tables", "fbgemm_fakes"),
+}
 
 
 def install(import_libraries: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Keeps a lookup in step with the module that owns its tables."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
@@ -8,14 +9,13 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
-from compilepath._compat.modules import GLOBAL_MODULE_HOOKS, hooks_of, parameters_of
+from compilepath._compat.modules import GLOBAL_MODULE_HOOKS, children_of, hooks_of, parameters_of
 from compilepath._compat.tracing import untraced
 from compilepath._compat.watch import Watch
 from compilepath.kernels.select import kernels_for
-from compilepath.kernels.tables import TableSet
+from compilepath.kernels.tables import Kernels, TableSet
 from compilepath.kernels.variant import TABLE_TYPES
 from compilepath.optim.backward import TrainedLookup
-from compilepath.sparse.layout import Layout
 
 _PLAIN_OPTIONS = {"max_norm": None, "padding_idx": None, "scale_grad_by_freq": False}
 _OPTIONS: dict[type[nn.Module], Any] = {
@@ -37,19 +37,31 @@ class Form(NamedTuple):
     first_key: str = ""
     weighted: bool = False
     trainable: bool = False
+    details: tuple[Any, ...] = ()  # the adapter's own
 
 
 class ModuleLookup(TrainedLookup):
-    def __init__(self, module: nn.Module, choice: str) -> None:
+    def __init__(self, module: object, choice: str) -> None:
         super().__init__()
-        self._module, self._choice = ref(module), choice
+        self.module, self.choice = ref(module), choice
         self._watch: Watch | None = None
         self._form: tuple[Any, ...] = ()
         self.explained = False
 
     @abstractmethod
-    def read(self, module: Any, watch: Watch) -> tuple[Layout, list[Tensor], list[Tensor]]:
-        """The layout, its tables, and those among them whose gradient is sparse in eager."""
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        """Everything that it reads from the module goes through `watch`. Raises `Unfusable`."""
+
+    def details(self, module: Any) -> tuple[Any, ...]:
+        """Constants that the adapter's traced code needs. Called after `read`."""
+        return ()
+
+    def kernels_on(self, weights: Sequence[Tensor]) -> Kernels:
+        devices = {weight.device for weight in weights}
+        kernels = kernels_for(self.choice, weights[0].device) if len(devices) == 1 else None
+        if kernels is None:
+            raise Unfusable(f"kernels={self.choice!r} serves no tables on {sorted(map(str, devices))}")
+        return kernels
 
     @property
     def form(self) -> tuple[Any, ...]:
@@ -57,34 +69,41 @@ class ModuleLookup(TrainedLookup):
         return self._form
 
     def refresh(self) -> None:
-        module = self._module()
+        module = self.module()
         if module is None or (self._watch is not None and self._watch.holds()):
             return
         watch = Watch()
         try:
             with torch.inference_mode(False):
-                self._form = tuple(self._build(module, watch))
+                self.tables = self.read(module, watch)
+            layout = self.tables.layout
+            trainable = any([watch.trainable(weight) for weight in self.tables.parameters])  # noqa: C419
+            sizes = (layout.width, len(layout.features), layout.features[0].key, layout.weighted)
+            self._form = ("", *sizes, trainable or self.tables.own_update is not None, self.details(module))
         except Unfusable as obstacle:
             self._form = tuple(Form(f"{type(module).__name__} runs its own forward, because {obstacle}"))
         self._watch = watch
 
-    def _build(self, module: nn.Module, watch: Watch) -> Form:
-        if any([watch.size(hooks) for hooks in GLOBAL_MODULE_HOOKS]):  # noqa: C419
-            raise Unfusable("a global module hook is registered")
-        layout, weights, sparse = self.read(module, watch)
-        if not layout.features:
-            raise Unfusable("it has no tables")
-        devices = {weight.device for weight in weights}
-        kernels = kernels_for(self._choice, weights[0].device)
-        if kernels is None or len(devices) > 1:
-            raise Unfusable(f"kernels={self._choice!r} serves no tables on {' and '.join(sorted(map(str, devices)))}")
-        self.adopt(TableSet(layout, weights, kernels, sparse))
-        trainable = any([watch.trainable(weight) for weight in weights])  # noqa: C419
-        return Form("", layout.width, len(layout.features), layout.features[0].key, layout.weighted, trainable)
+
+def read_tables(tables: nn.Module, expected: type[nn.Module], watch: Watch) -> dict[str, Tensor]:
+    """The weights in a `ModuleDict` of tables."""
+    if any([watch.size(hooks) for hooks in GLOBAL_MODULE_HOOKS]):  # noqa: C419
+        raise Unfusable("a global module hook is registered")
+    if not watch.value(list, children_of(tables).values()):
+        raise Unfusable("it has no tables")
+    return {name: _read_table(name, table, expected, watch) for name, table in children_of(tables).items()}
 
 
-def read_table(name: str, table: nn.Module, expected: type[nn.Module], watch: Watch) -> Tensor:
-    """The weight of an `nn.EmbeddingBag` or `nn.Embedding` that kernels can stand in for."""
+def read_weight(name: str, weight: Any, watch: Watch) -> Tensor:
+    if type(weight) not in (nn.Parameter, Tensor) or not weight.is_leaf:
+        raise Unfusable(f"the weight of table {name!r} is not a plain parameter")
+    watch.memory(weight)
+    if weight.dtype not in TABLE_TYPES or not weight.is_contiguous() or not weight.size(-1):
+        raise Unfusable(f"table {name!r} is not a contiguous float32, float16 or bfloat16 matrix")
+    return weight
+
+
+def _read_table(name: str, table: nn.Module, expected: type[nn.Module], watch: Watch) -> Tensor:
     if watch.value(type, table) is not expected or watch.item(vars(table), "forward") is not None:
         raise Unfusable(f"table {name!r} is not a plain {expected.__name__}")
     if any([watch.size(hooks) for hooks in hooks_of(table)]):  # noqa: C419
@@ -93,13 +112,7 @@ def read_table(name: str, table: nn.Module, expected: type[nn.Module], watch: Wa
     for option, plain in _PLAIN_OPTIONS.items():
         if getattr(table, option) != plain:
             raise Unfusable(f"table {name!r} sets {option}")
-    weight = watch.item(parameters_of(table), "weight")
-    if type(weight) is not nn.Parameter:
-        raise Unfusable(f"the weight of table {name!r} is not a plain parameter")
-    watch.memory(weight)
-    if weight.dtype not in TABLE_TYPES or not weight.is_contiguous() or not weight.size(1):
-        raise Unfusable(f"table {name!r} is not a contiguous float32, float16 or bfloat16 matrix")
-    return weight
+    return read_weight(name, watch.item(parameters_of(table), "weight"), watch)
 
 
 class Lookups:

@@ -1,6 +1,7 @@
 """Swaps a foreign method for a traceable one, only while Dynamo traces for compilepath."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,20 +20,21 @@ def tracing_kernels() -> str | None:
 
 
 def redirect(cls: type, name: str, traced: Callable[..., Any]) -> None:
-    """`traced(original, self, ...)` runs in place of the method. Eager code and other backends get the original."""
-    original = getattr(cls, name)
+    """`traced(original, ...)` runs in place of the method. Eager code and other backends get the original."""
+    original, is_static = getattr(cls, name), isinstance(inspect.getattr_static(cls, name), staticmethod)
     is_tracing, is_ours = torch.compiler.is_dynamo_compiling, tracing_kernels
 
-    def shim(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def shim(*args: Any, **kwargs: Any) -> Any:
         if is_tracing() and is_ours():
-            return traced(original, self, *args, **kwargs)
-        return original(self, *args, **kwargs)
+            return traced(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     # TorchScript reads the original's source but looks names up in the shim's globals, so they must be the same.
     # Dynamo caches by code object, so each shim needs its own.
     code = shim.__code__.replace(co_name=name)
     function = types.FunctionType(code, original.__globals__, name, None, shim.__closure__)
-    setattr(cls, name, functools.update_wrapper(function, original))
+    functools.update_wrapper(function, original)
+    setattr(cls, name, staticmethod(function) if is_static else function)
 
 
 def expose(cls: type, read: Callable[[Any], Any]) -> None:

@@ -3,57 +3,54 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
 
 from compilepath._compat.modules import children_of
-from compilepath._compat.tracing import fresh_number, graph_break, read_outside, while_tracing
+from compilepath._compat.tracing import fresh_number, while_tracing
 from compilepath._compat.watch import Watch
 from compilepath.adapters import shim
-from compilepath.adapters.module_lookup import Form, Lookups, ModuleLookup, Unfusable, read_table
-from compilepath.adapters.torchrec_batch import key_order, raw_bags, trace_batch
-from compilepath.errors import warn_slow
+from compilepath.adapters.module_lookup import Form, Lookups, ModuleLookup, Unfusable, read_tables
+from compilepath.adapters.torchrec_batch import key_order, raw_bags, trace_keys, trace_samples
+from compilepath.adapters.traced import form_of, handle_of, run_eagerly
+from compilepath.kernels.tables import TableSet
 from compilepath.ops.lookup import check_bags, pool
+from compilepath.sparse.batch import Bags
 from compilepath.sparse.checks import check_sizes, check_structure
 from compilepath.sparse.layout import Feature, Layout, Table
 
+NOT_JAGGED = "a collection runs its own forward, because its input is not a KeyedJaggedTensor"
 
-class BagLookup(ModuleLookup):
-    def read(self, module: Any, watch: Watch) -> tuple[Layout, list[Tensor], list[Tensor]]:
-        bags = children_of(watch.item(children_of(module), "embedding_bags"))
-        watch.value(list, bags.values())
-        tables, features, weights, sparse, column = [], [], [], [], 0
-        for (name, bag), keys in zip(bags.items(), module._feature_names):
-            weight = read_table(name, bag, nn.EmbeddingBag, watch)
-            if bag.mode not in ("sum", "mean") or not bag.include_last_offset:
-                raise Unfusable(f"table {name!r} pools by {bag.mode!r}")
+
+class CollectionLookup(ModuleLookup):
+    pooled = True
+
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        children = watch.item(children_of(module), "embedding_bags" if self.pooled else "embeddings")
+        weights = read_tables(children, nn.EmbeddingBag if self.pooled else nn.Embedding, watch)
+        features, column = [], 0
+        for index, ((name, weight), keys) in enumerate(zip(weights.items(), module._feature_names)):
+            table = children[name]
+            if self.pooled and (table.mode == "max" or not table.include_last_offset):
+                raise Unfusable(f"table {name!r} pools by {table.mode!r}")
             for key in keys:
-                features.append(Feature(key, len(tables), column, bag.mode == "mean"))
+                features.append(Feature(key, index, column, self.pooled and table.mode == "mean"))
                 column += weight.size(1)
-            tables.append(Table(name, *weight.shape))
-            weights.append(weight)
-            sparse += [weight] * bag.sparse
-        return Layout(tuple(tables), tuple(features), module._is_weighted), weights, sparse
+        tables = tuple(Table(name, *weight.shape) for name, weight in weights.items())
+        layout = Layout(tables, tuple(features), self.pooled and module._is_weighted, aligned=self.pooled)
+        ordered = list(weights.values())
+        sparse = [weight for name, weight in weights.items() if children[name].sparse]
+        return TableSet(layout, ordered, self.kernels_on(ordered), sparse)
 
 
-def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
-    choice = shim.tracing_kernels()
-    known = read_outside(module, ("_compilepath", (choice,), "form"))
-    form = Form("its module was created inside the compiled code") if known is None else Form(*known)
-    if form.obstacle or not isinstance(features, KeyedJaggedTensor):
-        reason = form.obstacle or "EmbeddingBagCollection runs its own forward, because its input is not jagged"
-        while_tracing(_explain, module, choice, reason)
-        graph_break(msg=reason)
-        return _run_eagerly(original, module, features)
-    token, raw, samples = trace_batch(features, form.first_key, form.weighted)
-    while_tracing(_refuse_bad_sizes, module, choice, features)
-    handle = read_outside(module, ("_compilepath", (choice,), "handle"))
-    unweighted = raw._replace(weights=None if raw.weights is None else raw.weights.detach())
-    starts, slots, _ = check_bags(handle.detach(), token, *unweighted, samples, form.features)
-    handle = handle if form.trainable else handle.detach()
-    pooled = pool(handle, raw.ids, starts, slots, raw.weights, raw.inverse, samples, form.width, fresh_number())
-    return KeyedTensor(keys=module._embedding_names, length_per_key=module._lengths_per_embedding, values=pooled)
+def checked_bags(module: Any, form: Form, features: Any) -> tuple[Tensor, Bags, int]:
+    """Inside a trace: the module's handle, its checked batch, and the number of samples."""
+    token = trace_keys(features)
+    while_tracing(_refuse_bad_sizes, module, shim.tracing_kernels(), features)
+    raw, samples = raw_bags(features, form.weighted), trace_samples(features, form.first_key)
+    handle, weights = handle_of(module, form), None if raw.weights is None else raw.weights.detach()
+    starts, slots, _ = check_bags(handle.detach(), token, *raw._replace(weights=weights), samples, form.features)
+    return handle, Bags(raw.ids, starts, slots, raw.weights, raw.inverse), samples
 
 
 def _refuse_bad_sizes(module: Any, choice: str, features: Any) -> None:
@@ -64,18 +61,15 @@ def _refuse_bad_sizes(module: Any, choice: str, features: Any) -> None:
     check_sizes(tables.layout, order, raw)
 
 
-def _explain(module: Any, choice: str, reason: str) -> None:
-    lookup = module._compilepath[choice]
-    if not lookup.explained:
-        lookup.explained = True
-        warn_slow(f"{reason}.")
-
-
-@torch.compiler.disable
-def _run_eagerly(original: Callable[..., Any], module: Any, features: Any) -> Any:
-    return original(module, features)
+def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
+    form = form_of(module)
+    if form.obstacle or not isinstance(features, KeyedJaggedTensor):
+        return run_eagerly(form.obstacle or NOT_JAGGED, original, module, features)
+    handle, bags, samples = checked_bags(module, form, features)
+    pooled = pool(handle, *bags, [], [samples, form.width], fresh_number())
+    return KeyedTensor(keys=module._embedding_names, length_per_key=module._lengths_per_embedding, values=pooled)
 
 
 def install() -> None:
-    shim.expose(EmbeddingBagCollection, lambda module: Lookups.of(module, BagLookup))
+    shim.expose(EmbeddingBagCollection, lambda module: Lookups.of(module, CollectionLookup))
     shim.redirect(EmbeddingBagCollection, "forward", _forward)

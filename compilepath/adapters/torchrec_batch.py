@@ -13,6 +13,8 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from compilepath._compat import shapes
 from compilepath._compat.tracing import keep_dynamic, read_outside, untraced, while_tracing
 from compilepath.adapters import inputs, shim
+from compilepath.adapters.traced import constant_token
+from compilepath.ops.jagged import read_size
 from compilepath.sparse.batch import RawBags
 from compilepath.sparse.keys import KeyOrder
 
@@ -68,31 +70,36 @@ class _Outside:
         return carrier
 
 
-def trace_batch(features: Any, first_key: str, weighted: bool) -> tuple[Tensor, RawBags, Any]:
-    """Inside a trace: the key token, the tensors, and the number of samples."""
+# The rest runs inside a trace.
+
+
+def trace_keys(features: Any) -> Tensor:
+    """The key token. Call it before reading the batch's tensors: it gives their sizes symbols."""
     while_tracing(_keep_dynamic, features)
-    raw = raw_bags(features, weighted)
     token = read_outside(features, ("_compilepath", "token"))
-    from_outside = token is not None
-    if not from_outside:
-        inverse_keys = () if raw.inverse is None else features._inverse_indices[0]
-        token = torch.full((1,), _pinned(tuple(features._keys), tuple(inverse_keys)), device="cpu")
-    if raw.inverse is not None:
-        return token, raw, raw.inverse.size(-1)
-    if from_outside:
-        return token, raw, read_outside(features, ("_compilepath", (first_key,))).size(0)
-    if raw.bags_per_key is None or first_key not in features._keys:
-        return token, raw, raw.lengths.size(0) // max(len(features._keys), 1)
-    return token, raw, raw.bags_per_key[features._keys.index(first_key)].sum().item()
+    if token is not None:
+        return token
+    inverse_keys = () if _inverse(features) is None else features._inverse_indices[0]
+    return constant_token(tuple(features._keys), tuple(inverse_keys))
+
+
+def trace_bag_count(features: Any, key: str) -> int:
+    carrier = read_outside(features, ("_compilepath", (key,)))
+    if carrier is not None:
+        return carrier.size(0)
+    raw = raw_bags(features, weighted=False)
+    if raw.bags_per_key is None or key not in features._keys:
+        return raw.lengths.size(0) // max(len(features._keys), 1)
+    return read_size(raw.bags_per_key[features._keys.index(key)].sum(), f"bags[{key}]")
+
+
+def trace_samples(features: Any, key: str) -> int:
+    inverse = _inverse(features)
+    return trace_bag_count(features, key) if inverse is None else inverse.size(-1)
 
 
 def _keep_dynamic(features: Any) -> None:
     keep_dynamic(varying_dims(features))
-
-
-@torch.compiler.assume_constant_result
-def _pinned(keys: tuple[str, ...], inverse_keys: tuple[str, ...]) -> int:
-    return KeyOrder.of(keys, inverse_keys).pin()
 
 
 def install() -> None:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
 from compilepath.export.arguments import Arguments
+from compilepath.export.graph import transpose_linear_weights
 from compilepath.export.sizes import Sizes
 
 _DESCRIPTION = "inputs.json"
@@ -50,7 +51,11 @@ class Exported:
         """Compiles the program for this kind of machine, into a file for `torch._inductor.aoti_load_package`."""
         conditions = {test: self._sizes.spell(test) for test in self._sizes.conditions}
         with _replacing(path) as draft, compat.checking_inputs(self.inputs, conditions, self._sizes.sources):
-            compat.compile_package(self.program, draft, {_DESCRIPTION: json.dumps(self.inputs)})
+            module = self.program.module(check_guards=False)  # the package gets checks of its own
+            transpose_linear_weights(module)
+            compat.compile_package(
+                module, self.program.example_inputs[0], draft, {_DESCRIPTION: json.dumps(self.inputs)}
+            )
 
 
 @contextmanager

@@ -20,6 +20,7 @@ class Accumulation:
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
         self._held_tables: dict[int, Tensor] = {}
         self._waiting: set[int] = set()
+        self._counted = 0
 
     @property
     def is_last(self) -> bool:
@@ -49,6 +50,12 @@ class Accumulation:
         self._waiting = set(map(id, parameters)) if self.done else set()
         if not self.done:
             self.called, self.calls, self._held_tables = [], [], {}
+        self._counted = len(self.calls)
+
+    def drop_uncounted(self) -> None:
+        del self.called[self._counted :], self.calls[self._counted :]
+        if not self.calls:
+            self._held_tables = {}
 
     def spill(self) -> None:
         """Moves what is waiting into `.grad`, so that the optimizers themselves can finish the window."""

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from compilepath._compat import shapes
+from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
 from compilepath.ops.library import owner_if_handle, owner_of
 
@@ -25,9 +26,12 @@ class ForwardBackend:
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
         try:
-            compiled = self.settings.compile(graph, inputs)
+            return with_rewrites(graph, inputs, self.settings.kernels, self._compile)
         finally:
             undo()
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = self.settings.compile(graph, inputs)
         handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
         if not handles:
             return compiled

@@ -8,8 +8,8 @@ from torch import Tensor, fx
 from compilepath._compat.compiler import fake_mode_of
 
 
-def calls_to(graph: fx.Graph, target: Callable[..., Any]) -> list[fx.Node]:
-    return list(graph.find_nodes(op="call_function", target=target))
+def calls_to(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
+    return sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
 
 
 def value(node: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """Decides how a whole-step graph trains each parameter, and holds what it needs at run time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 
 from compilepath._compat.watch import Watch
 from compilepath.graph.accumulation import Accumulation
-from compilepath.ops.library import new_handle, owner_of
+from compilepath.graph.replay import Recorder
+from compilepath.graph.verdicts import Verdicts
+from compilepath.ops.library import new_handle, owner_if_handle, owner_of
 from compilepath.optim import rows, slots
 from compilepath.optim.rules import Rule
-from compilepath.optim.schedule import Schedule
+from compilepath.optim.schedule import Schedule, Upload
 from compilepath.sparse.batch import Call
 
 
@@ -24,6 +26,8 @@ class Training:
     optimizers: Sequence[Optimizer]
     max_grad_norm: float | None
     accumulation: Accumulation
+    verdicts: Verdicts = field(default_factory=Verdicts)
+    recorder: Recorder = field(default_factory=Recorder)
 
 
 class Update(NamedTuple):
@@ -52,14 +56,14 @@ class Plan:
         training: Training,
         inputs: Sequence[Any],
         differentiated: Sequence[int],
-        handles: Sequence[int],
+        lookups: Sequence[tuple[int, Sequence[int]]],
         watch: Watch,
     ) -> None:
         self.handle = new_handle(self)
         self._training, self._watch = training, watch
-        self._lookups = [owner_of(inputs[position]) for position in handles]
-        self._called = [lookup.tables for lookup in self._lookups]
-        self._handles = [(position, inputs[position]) for position in handles]
+        self._called = [owner_of(inputs[position]).tables.select(features) for position, features in lookups]
+        handles = {position: value for position, value in enumerate(inputs) if owner_if_handle(value)}
+        self._lookups = [(position, owner_of(handle), owner_of(handle).tables) for position, handle in handles.items()]
         self._bound: list[tuple[int, Tensor]] = []
         self._dense_tables: list[Tensor] = []
         self.extra_inputs: list[Tensor] = []
@@ -68,7 +72,7 @@ class Plan:
 
         slots.require_no_global_hooks(watch)
         self._owners = slots.read_owners(training.optimizers, watch)
-        tables = {id(t): t for each in self._called for t in each.weights if t.requires_grad}
+        tables = {id(t): t for each in self._called for t in each.parameters if t.requires_grad}
         if len({each.device for each in self._called}) > 1:
             raise slots.NeedsEager("the tables are on several devices")
         positions = {id(value): position for position, value in enumerate(inputs) if isinstance(value, Tensor)}
@@ -88,6 +92,7 @@ class Plan:
 
         self._immediate, self._deferred = rows.RowUpdater(by_row[True]), rows.RowUpdater(by_row[False])
         written = [*self._immediate.tables, *self._deferred.tables, *self._dense_tables]
+        written += {id(t): t for _, _, each in self._lookups if each.own_update for t in each.weights}.values()
         others = [v for v in inputs if type(v) in (Tensor, torch.nn.Parameter) and id(v) not in tables]
         rows.require_apart(written, [other for other in others if other.layout == torch.strided])
         self._dense = {
@@ -96,13 +101,15 @@ class Plan:
         }
         schedules = (*self._dense.values(), self._immediate.schedule, self._deferred.schedule)
         self._schedules = [schedule for schedule in schedules if schedule.slots]
-        self._dtype = torch.float64 if any(s.parameter.dtype == torch.float64 for s in dense) else torch.float32
-        self.device = next(iter({**direct, **tables}.values())).device
+        self._upload = Upload(torch.float64 if any(s.parameter.dtype == torch.float64 for s in dense) else torch.float32)
+        self._updaters = [updater for updater in (self._immediate, self._deferred) if updater.tables]
+        # Then the host must know at once whether the batch was sound.
+        self.needs_verdict = training.accumulation.steps > 1 or any(s.fresh for each in schedules for s in each.slots)
+        self.device = next((t.device for t in (*direct.values(), *written)), torch.device("cpu"))
         if any(slot.parameter.device != self.device for slot in dense):
             raise slots.NeedsEager("the parameters are on several devices")
         self.structure = Structure(tuple(updates), bool(by_row[False]) and training.max_grad_norm is not None)
         self.dense_table_bytes = sum(table.nbytes for table in self._dense_tables)
-        self.holds(inputs)
 
     def _slot(self, parameter: Tensor) -> slots.Slot | None:
         if not parameter.is_leaf:
@@ -143,9 +150,8 @@ class Plan:
 
     def holds(self, inputs: Sequence[Any]) -> bool:
         return (
-            all(inputs[position] is tensor for position, tensor in self._handles)
+            all(inputs[at] is lookup.handle and lookup.tables is tables for at, lookup, tables in self._lookups)
             and all(inputs[position] is parameter for position, parameter in self._bound)
-            and all(lookup.tables is tables for lookup, tables in zip(self._lookups, self._called))
             and all(id(inputs[each]) not in self._owners for each in self.unowned if isinstance(each, int))
             and self._watch.holds()
             and all(schedule.holds() for schedule in self._schedules)
@@ -154,21 +160,37 @@ class Plan:
     def continues_window(self) -> bool:
         return self._training.accumulation.is_served_by(self._stepped, self._deferred.tables)
 
-    def coefficients(self) -> Tensor:
-        """Whether the ordinary optimizers step this time, then the dense updates' numbers, in-backward ones first."""
-        is_last = float(self._training.accumulation.is_last)
-        numbers = [is_last, *self._dense[True].coefficients(), *self._dense[False].coefficients()]
-        return torch.tensor(numbers, dtype=self._dtype, device="cpu").to(self.device, non_blocking=True)
+    def prepare(self) -> Tensor:
+        """Uploads every rule's coefficients, and returns those that the graph takes.
 
-    def commit(self) -> None:
-        """Counts a step that has succeeded."""
+        They are: whether the ordinary optimizers step this time, then each dense update's, in-backward ones first.
+        """
+        unknown, bad = self._training.verdicts.unknown()
+        for updater in self._updaters:
+            updater.prepare(unknown, bad)
+        now, later, is_last = self._dense[True], self._dense[False], self._training.accumulation.is_last
+        choices = range(unknown + 1 if now.follows_step or later.follows_step else 1)
+        return self._upload.put([[is_last, *now.coefficients(n), *later.coefficients(n)] for n in choices], bad, self.device)
+
+    def commit(self, by: int = 1) -> None:
+        """Counts a step that has succeeded, or with -1, takes one back."""
         accumulation = self._training.accumulation
-        self._immediate.schedule.commit()
-        self._dense[True].commit()
-        if accumulation.is_last:
-            self._deferred.schedule.commit()
-            self._dense[False].commit()
-        accumulation.advance(self._stepped)
+        for part in (self._immediate, self._dense[True], *((self._deferred, self._dense[False]) * accumulation.is_last)):
+            if part.slots:
+                part.commit(by)
+        if accumulation.steps > 1:
+            accumulation.advance(self._stepped)
+
+    def abandon(self) -> None:
+        """After a bad batch."""
+        self._training.accumulation.drop_uncounted()
+
+    def obstacle_to_replay(self) -> str | None:
+        if self._training.accumulation.steps > 1:
+            return "it accumulates gradients"
+        if self._dense_tables or any(tables.own_update for tables in self._called):
+            return "a table has a dense gradient or FBGEMM's optimizer"
+        return None
 
     # The operators in `ops.update` call the rest.
 
@@ -183,9 +205,10 @@ class Plan:
 
     def update(self, calls: list[Call], sound: Tensor, scale: Tensor | None) -> None:
         accumulation = self._training.accumulation
+        rows.run_own_updates(self._called, calls, sound)
         if self._immediate.tables:
-            self._immediate.update(self._called, calls)
+            self._immediate.update(self._called, calls, None, sound)
         if self._deferred.tables and accumulation.is_last:
-            self._deferred.update(accumulation.called + self._called, accumulation.calls + calls, scale)
+            self._deferred.update(accumulation.called + self._called, accumulation.calls + calls, scale, sound)
         elif self._deferred.tables:
             accumulation.hold(self._called, calls, self._deferred.tables)

@@ -9,9 +9,13 @@ from torch import fx
 from compilepath._compat import compiler
 from compilepath._compat.autograd import is_random
 from compilepath._compat.watch import Watch
-from compilepath.errors import InvalidBatchError, OptimizerStateError, log
-from compilepath.graph.gradients import NoLoss, trace_gradients
+from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
+from compilepath.graph.gradients import Gradients, NoLoss, trace_gradients
+from compilepath.graph.capacities import NotReplayable, Roles, find_roles
+from compilepath.graph.replay import Replayer
+from compilepath.sparse import faults
 from compilepath.graph.plan import Plan, Training
+from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
 from compilepath.graph.updates import append_updates
 from compilepath.optim.slots import NeedsEager
@@ -36,7 +40,7 @@ class StepBackend:
     def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         # Raised from here, these would reach the user as a compiler failure. So the "graph" raises them.
         try:
-            return Program(forward, inputs, self._settings, self._training)
+            return with_rewrites(forward, inputs, self._settings.kernels, self._compile)
         except (Declined, NoLoss, OptimizerStateError) as error:
             failure = error
 
@@ -45,13 +49,16 @@ class StepBackend:
 
         return fail
 
+    def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> "Program":
+        return Program(forward, inputs, self._settings, self._training)
+
 
 class Program:
     def __init__(self, forward: fx.GraphModule, inputs: Sequence[Any], settings: Settings, training: Training) -> None:
         gradients = trace_gradients(forward, inputs, 1 / training.accumulation.steps)
         self._training = training
         self._differentiated = list(gradients.grads)
-        self._handles = [position for position, _ in gradients.lookups]
+        self._lookups: list[Any] = [(position, node.args[7]) for position, node in gradients.lookups]
         self._outputs = len(gradients.outputs)
         self._draws_random = any(is_random(node.target) for node in gradients.graph.graph.nodes)
         plan = self._plan = self._new_plan(inputs)
@@ -63,37 +70,69 @@ class Program:
                 "tables that the loss does not read directly, under plain SGD, Adagrad, row-wise Adagrad or SparseAdam.",
                 plan.dense_table_bytes / 1e6,
             )
-        append_updates(gradients, plan.structure, training)
-        added = map(compiler.fake_like, [plan.handle, plan.coefficients(), *plan.extra_inputs])
+        roles = self._find_roles(forward, inputs, gradients) if settings.replays else None
+        append_updates(gradients, plan.structure, training, roles)
+        added = [plan.handle, plan.prepare(), *plan.extra_inputs, *([Replayer.new_counts(roles, plan.device)] if roles else [])]
         with torch.no_grad(), compiler.autocast_off():
-            self._compiled = settings.compile(gradients.graph, [*gradients.fakes, *added])
+            fakes = [*gradients.fakes, *map(compiler.fake_like, added)]
+            self._compiled = settings.without_inductors_replay().compile(gradients.graph, fakes)
+        if roles:
+            self._compiled = Replayer(self._compiled, roles, training.recorder, plan.device)
+
+    def _find_roles(self, forward: fx.GraphModule, inputs: Sequence[Any], gradients: Gradients) -> Roles | None:
+        try:
+            if obstacle := self._plan.obstacle_to_replay():
+                raise NotReplayable(obstacle)
+            return find_roles(gradients.graph.graph, inputs, compiler.stationary_inputs(forward, inputs), self._plan.device)
+        except NotReplayable as obstacle:
+            if self._plan.device.type == "cuda":
+                warn_slow(f"the step runs without a CUDA graph, because {obstacle}.", always=True)
+            return None
 
     def _new_plan(self, inputs: Sequence[Any]) -> Plan:
         watch = Watch()
         try:
-            return Plan(self._training, inputs, self._differentiated, self._handles, watch)
+            return Plan(self._training, inputs, self._differentiated, self._lookups, watch)
         except NeedsEager as obstacle:
             raise Declined(str(obstacle), watch) from None
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        plan = self._plan
-        if not plan.holds(inputs):
+    def _current_plan(self, inputs: Sequence[Any]) -> Plan:
+        verdicts = self._training.verdicts
+        if not self._plan.holds(inputs):
+            verdicts.settle(wait=True)
             plan = self._new_plan(inputs)
+            if isinstance(self._compiled, Replayer):
+                self._compiled.forget()
             if plan.structure != self._plan.structure:
                 raise Outdated
             self._plan = plan
+        if verdicts.owner is not self._plan:
+            verdicts.settle(wait=True)  # the steps in flight counted other parameters
+            verdicts.owner = self._plan
+            self._plan.holds(inputs)
+        return self._plan
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        plan = self._current_plan(inputs)
         if not plan.continues_window():
             raise Declined("the batches of one accumulation window train different parameters", None)
         random_state = torch.get_rng_state() if self._draws_random else None
+        reports: list[faults.Report] = []
         try:
-            with torch.no_grad(), compiler.autocast_off():
-                results = self._compiled(*inputs, plan.handle, plan.coefficients(), *plan.extra_inputs)
+            with torch.no_grad(), compiler.autocast_off(), faults.collecting(reports):
+                results = self._compiled(*inputs, plan.handle, plan.prepare(), *plan.extra_inputs)
+            if plan.needs_verdict:
+                while reports:
+                    faults.submit(reports.pop(0))
         except InvalidBatchError:
+            plan.abandon()
             if random_state is not None:
                 torch.set_rng_state(random_state)
             raise
         plan.commit()
+        if reports:
+            self._training.verdicts.add(reports, lambda: plan.commit(-1))
         if plan.unowned:
             tensors = [inputs[each] if isinstance(each, int) else each for each in plan.unowned]
-            torch.autograd.backward(tensors, results[self._outputs :])
+            torch.autograd.backward(tensors, results[self._outputs : self._outputs + len(tensors)])
         return results[: self._outputs]

@@ -26,5 +26,13 @@ class Settings:
         kernels = check_choice(options.pop("kernels", kernels))
         return cls(kernels, {**_DEFAULTS, **compiler.inductor_options(mode, options)})
 
+    @property
+    def replays(self) -> bool:
+        return bool(self.inductor.get("triton.cudagraphs"))
+
+    def without_inductors_replay(self) -> "Settings":
+        """A whole step is recorded by `replay`, as Inductor would record it again for every number of ids."""
+        return Settings(self.kernels, {**self.inductor, "triton.cudagraphs": False})
+
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return compiler.run_inductor(graph, inputs, self.inductor, PASSES)

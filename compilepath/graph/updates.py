@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from compilepath.graph.capacities import Roles
 from compilepath.graph.gradients import Gradients
 from compilepath.graph.nodes import calls_to, value
 from compilepath.graph.plan import Structure, Training, Update
-from compilepath.ops.lookup import check_bags, pool, weight_gradient
+from compilepath.ops.fbgemm import fbgemm_backward, fbgemm_lookup
+from compilepath.ops.library import CHECKS
+from compilepath.ops.lookup import pool, weight_gradient
 from compilepath.ops.update import dense_gradients, squared_norm, update_tables
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -36,10 +39,10 @@ class _Parameter:
         return prims.convert_element_type.default(tensor, torch.float32) if self.dtype.itemsize < 4 else tensor
 
 
-def append_updates(gradients: Gradients, structure: Structure, training: Training) -> None:
-    """The graph's new inputs are the plan's handle, coefficients and extra inputs.
+def append_updates(gradients: Gradients, structure: Structure, training: Training, roles: Roles | None) -> None:
+    """The graph's new inputs are the plan's handle, coefficients and extra inputs, then any true counts for `roles`.
 
-    Its outputs are the model's, then the gradients of tensors that no optimizer has.
+    Its outputs are the model's, then the gradients of tensors that no optimizer has, then any to be ignored.
     """
     graph = gradients.graph.graph
     graph.erase_node(graph.output_node())
@@ -48,9 +51,15 @@ def append_updates(gradients: Gradients, structure: Structure, training: Trainin
     plan, coefficients = next(inputs), next(inputs)
     parameters = [_parameter(update, gradients, training, inputs, proxy) for update in structure.updates]
 
+    if roles:
+        counts = next(inputs).node
+        for index, (check, _, _) in enumerate(roles.counted):
+            with graph.inserting_before(check):
+                check.args = (*check.args[:9], graph.call_function(aten.select.int, (counts, 0, index)))
+    kept = _order_fbgemm_updates(graph)
     # Columns of the hand-overs' arguments: gradients, ids, and so on.
     calls = [list(column) for column in zip(*(fx.map_arg(node.args[1:7], proxy) for _, node in gradients.lookups))]
-    after = [proxy(node) for target in (pool, weight_gradient) for node in calls_to(graph, target)]
+    after = [proxy(node) for node in calls_to(graph, pool, weight_gradient)]
     tables = [each for each in parameters if each.update.is_table]
     if tables:
         grads = dense_gradients(plan, after, [table.value for table in tables], *calls)
@@ -63,18 +72,39 @@ def append_updates(gradients: Gradients, structure: Structure, training: Trainin
             each.grad = each.grad + each.total
     scale = _clip(parameters, training, squared_norm(plan, *calls) if structure.clips_rows else None)
     writes = _optimizer_writes(parameters, coefficients, is_last, scale)
+    flags = [proxy(check)[2] for check in calls_to(graph, *CHECKS)]
+    sound = functools.reduce(operator.and_, flags) if flags else None
     if calls:
-        sound = functools.reduce(operator.and_, (proxy(check)[2] for check in calls_to(graph, check_bags)))
         row_scale = prims.convert_element_type.default(scale, torch.float32) if structure.clips_rows else None
         update_tables(plan, after, sound, row_scale, *calls)
 
     # A gradient or an output may be a view of a parameter, so nothing is written until all are computed.
-    returned = [aten.clone.default(each.grad).node for each in parameters if each.update.rule is None]
+    unowned = [each.grad for each in parameters if each.update.rule is None]
+    returned = [(aten.clone.default(grad) if sound is None else torch.where(sound, grad, 0.0)).node for grad in unowned]
     for old, new in writes:
         aten.copy_.default(old, new)
-    graph.output((*gradients.outputs, *returned))
-    graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is check_bags)
+    graph.output((*gradients.outputs, *returned, *kept))
+    graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
     gradients.graph.recompile()
+
+
+def _order_fbgemm_updates(graph: fx.Graph) -> list[fx.Node]:
+    """FBGEMM's backward writes its tables, so each waits for every check, every lookup and the one before it.
+
+    Returns the result that the graph must keep, lest they be dropped as unused.
+    """
+
+    def results(index: int, before: fx.Node, *targets: Any) -> list[fx.Node]:
+        with graph.inserting_before(before):
+            producers = [node for node in calls_to(graph, *targets) if node < before]
+            return [graph.call_function(operator.getitem, (node, index)) for node in producers]
+
+    earlier: list[fx.Node] = []
+    for node in calls_to(graph, fbgemm_backward):
+        node.args = (*node.args[:-2], results(2, node, *CHECKS), results(1, node, fbgemm_lookup) + earlier)
+        with graph.inserting_after(node):
+            earlier = [graph.call_function(operator.getitem, (node, 0))]
+    return earlier
 
 
 def _new_inputs(graph: fx.Graph, proxy: Any) -> Iterator[Value]:

@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+CHECKS: list[Any] = []
+
 _library = torch.library.Library("compilepath", "DEF")
 _owners: "WeakValueDictionary[float, Any]" = WeakValueDictionary()
 _numbers = itertools.count(1)
@@ -15,9 +17,23 @@ _numbers = itertools.count(1)
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Lower level than `torch.library.custom_op`, whose Python layers cost more than a small lookup does."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    # Inductor's own CUDA graphs would replay these without the host's share of their work.
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compilepath::{name}", fake, lib=_library)
+    return getattr(torch.ops.compilepath, name).default
+
+
+def define_check(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """For an operator whose third result says that a batch is sound. Every write of a graph waits for that flag."""
+    CHECKS.append(define(schema, run, fake))
+    return CHECKS[-1]
+
+
+def define_composite(schema: str, run: Callable[..., Any]) -> Any:
+    """One node in Dynamo's graph, where rewrites can find it, and `run`'s own operations after that."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeImplicitAutograd")
     return getattr(torch.ops.compilepath, name).default
 
 

@@ -33,7 +33,7 @@ class _Routes:
         self.through_autograd: list[Tensor] = []
         self.obstacle: str | None = None
         fused = []
-        for table in {id(table): table for tables in called for table in tables.weights}.values():
+        for table in {id(table): table for tables in called for table in tables.parameters}.values():
             if not table.requires_grad:
                 continue
             try:
@@ -51,7 +51,7 @@ class _Routes:
         except slots.NeedsEager as obstacle:
             self.through_autograd += [slot.parameter for slot in fused]
             self.updater, self.obstacle = rows.RowUpdater([]), str(obstacle)
-        self.updater.schedule.holds()
+        self.fused = frozenset(map(id, self.updater.tables))
         self.linked = frozenset(map(id, self.through_autograd))
 
     def _fusable(self, table: Tensor) -> slots.Slot | None:
@@ -83,8 +83,13 @@ def _has_gradient(table: Tensor) -> bool:
 @dataclass
 class _Received:
     lookup: "TrainedLookup"
+    features: Sequence[int]
     call: Call
     delivered: frozenset[int] | None = None  # ids of the tables that a link has given this gradient to
+
+    @property
+    def tables(self) -> TableSet:
+        return self.lookup.tables.select(self.features)
 
 
 class _Pass:
@@ -106,45 +111,43 @@ class _Pass:
         return this
 
     def _finish(self) -> None:
-        by_kernels: dict[object, list[_Received]] = defaultdict(list)
+        by_device: dict[torch.device, list[_Received]] = defaultdict(list)
         for lookup in self.accumulating:
             lookup.refresh()
         for each in self.received:
             if each.lookup in self.accumulating:
-                by_kernels[each.lookup.tables.device].append(each)
+                by_device[each.tables.device].append(each)
         with torch.no_grad():
-            left = [pair for received in by_kernels.values() for pair in self._train(received)]
+            left = [pair for received in by_device.values() for pair in self._train(received)]
         left += self.direct.values()
         if left:
             torch.autograd.backward(*zip(*left))
 
     def _train(self, received: list[_Received]) -> list[tuple[Tensor, Tensor]]:
         """Updates what can be fused. Returns the gradients that autograd must still deliver."""
-        called, calls = [each.lookup.tables for each in received], [each.call for each in received]
+        called, calls = [each.tables for each in received], [each.call for each in received]
+        rows.run_own_updates(called, calls)
         routes = _Routes.of(called)
         updater, unfused = routes.updater, routes.through_autograd
         taken = set(self.direct).union(*(each.delivered or () for each in received))
-        if not taken <= routes.linked:
+        if not taken.isdisjoint(routes.fused):
             unfused = unfused + [table for table in updater.tables if id(table) in taken]
             updater = rows.RowUpdater([slot for slot in updater.slots if id(slot.parameter) not in taken])
-            updater.schedule.holds()
-        if updater.tables:
-            updater.update(called, calls)
-            updater.schedule.commit()
+        updater.step(called, calls)
         left = []
         for table in unfused:
-            owed = [e for e in received if id(table) not in (e.delivered or ()) and id(table) in e.lookup.tables.uses]
+            owed = [e for e in received if id(table) not in (e.delivered or ()) and id(table) in e.tables.uses]
             if owed:
                 left.append((table, *_gradients([table], owed)))
         return left
 
 
 def _gradients(tables: Sequence[Tensor], received: Sequence[_Received]) -> list[Tensor]:
-    called, calls = [each.lookup.tables for each in received], [each.call for each in received]
+    called, calls = [each.tables for each in received], [each.call for each in received]
     grads = lazy_gradients(tables, called, calls)
     for index, table in enumerate(tables):
         attached = attached_optimizers(table)
-        if all(id(table) in each.sparse for each in called) or any(
+        if all(id(table) in each.sparse for each in called if id(table) in each.uses) or any(
             isinstance(optimizer, torch.optim.SparseAdam) for optimizer in attached
         ):
             grads[index] = rows.sparse_gradient(id(table), table, called, calls)
@@ -166,7 +169,9 @@ class _Link(torch.autograd.Function):
         own = [each for each in _Pass.current().received if each.lookup is ctx.lookup and each.delivered is None]
         for each in own:
             each.delivered = ctx.linked
-        return None, None, grad, *(_gradients(ctx.tables, own) if own else [None] * len(ctx.tables))
+        read = {key for each in own for key in each.tables.uses}  # as in eager, the others get no gradient
+        grads = iter(_gradients([table for table in ctx.tables if id(table) in read], own))
+        return None, None, grad, *(next(grads) if id(table) in read else None for table in ctx.tables)
 
 
 class TrainedLookup(Lookup):
@@ -186,11 +191,15 @@ class TrainedLookup(Lookup):
             return self.handle
         return _Link.apply(self, routes, self.handle, *routes.through_autograd)
 
-    def receive(self, call: Call) -> None:
+    def receive(self, features: Sequence[int], call: Call) -> None:
         this = _Pass.current()
-        this.received.append(_Received(self, call.clone()))
-        if autograd.will_accumulate(self._handle_accumulator()):
+        this.received.append(_Received(self, features, call.clone()))
+        if self.is_being_trained():
             this.accumulating.add(self)
+
+    def is_being_trained(self) -> bool:
+        """Whether the running backward pass is one that would accumulate into these tables."""
+        return autograd.will_accumulate(self._handle_accumulator())
 
     def _handle_accumulator(self) -> Node:
         if self._accumulator is None:

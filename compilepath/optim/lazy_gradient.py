@@ -112,7 +112,7 @@ def _is_untouched(grad: object) -> bool:
 
 def lazy_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
     _hook_optimizers()
-    both = tuple(called), tuple(calls)
+    both = tuple(each.without_parameters for each in called), tuple(calls)
     return [_wrap(_Contents(id(table), table.detach(), *both)) for table in tables]
 
 
@@ -182,14 +182,14 @@ def _update_rows(optimizer: Optimizer, gradients: list[tuple[Tensor, _Contents]]
     for together in by_calls.values():
         first, tables = together[0][1], [table for table, _ in together]
         # Kept with the tables, because a plan refers to its optimizer and so could not be keyed by it weakly.
-        plans, key = first.called[0].plans, (_Plan, id(optimizer), *map(id, tables))
-        if key not in plans or not plans[key].holds():
-            first.called[0].remember(key, _Plan(optimizer, tables)).holds()
-        updater = plans[key].updater
-        if updater.tables:
-            updater.update(first.called, first.calls)
-            updater.schedule.commit()
-            updated.update(map(id, updater.tables))
+        home, key = first.called[0].origin(), (_Plan, id(optimizer), *map(id, tables))
+        plan = home and home.plans.get(key)
+        if plan is None or not plan.holds():
+            plan = _Plan(optimizer, tables)
+            if home:
+                home.remember(key, plan)
+        plan.updater.step(first.called, first.calls)
+        updated.update(map(id, plan.updater.tables))
     return updated
 
 

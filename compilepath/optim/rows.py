@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from compilepath.kernels.tables import COEFFICIENTS, TableSet, Target, TargetGroup, group_targets
+from compilepath.kernels.tables import Step, TableSet, Target, TargetGroup, group_targets
 from compilepath.kernels.variant import Action
-from compilepath.optim.schedule import Schedule
+from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import NeedsEager, Slot
 from compilepath.sparse.batch import Call
 
@@ -26,18 +26,39 @@ class RowUpdater:
         require_apart(self.tables)
         self.schedule = Schedule(slots, by_row=True)
         self._groups: dict[tuple[object, ...], list[TargetGroup]] = {}
-        self._numbers: list[float] | None = None
-        self._coefficients = torch.empty(0)
+        self._upload = Upload(torch.float32)
 
-    def update(self, called: Sequence[TableSet], calls: Sequence[Call], scale: Tensor | None = None) -> None:
-        """`scale` multiplies the gradient. The caller commits the schedule."""
-        self._merge(called, calls, scale, norm=False)
+    def prepare(self, unknown: int = 0, bad: Tensor | None = None) -> None:
+        """Uploads the coefficients for `update`. Of the last `unknown` steps, `bad` did not happen."""
+        choices = range(unknown + 1 if self.schedule.follows_step else 1)
+        self._upload.put([self.schedule.coefficients(each) for each in choices], bad, self.tables[0].device)
+
+    def step(self, called: Sequence[TableSet], calls: Sequence[Call]) -> None:
+        """A whole update, for a batch that is known to be sound."""
+        if self.tables:
+            self.prepare()
+            self.update(called, calls)
+            self.commit()
+
+    def commit(self, by: int = 1) -> None:
+        self.schedule.commit(by)
         torch.autograd.graph.increment_version(self.tables)
 
-    def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
-        return self._merge(called, calls, None, norm=True)
+    def update(
+        self,
+        called: Sequence[TableSet],
+        calls: Sequence[Call],
+        scale: Tensor | None = None,
+        sound: Tensor | None = None,
+    ) -> None:
+        self._merge(called, calls, False, scale, sound)
 
-    def _merge(self, called: Sequence[TableSet], calls: Sequence[Call], scale: Tensor | None, norm: bool) -> Tensor:
+    def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
+        return self._merge(called, calls, True, None, None)
+
+    def _merge(
+        self, called: Sequence[TableSet], calls: Sequence[Call], norm: bool, scale: Tensor | None, sound: Tensor | None
+    ) -> Tensor:
         groups = self._groups.get((norm, *called))
         if groups is None:
             if len(self._groups) >= _REMEMBERED_CALL_PATTERNS:
@@ -48,18 +69,22 @@ class RowUpdater:
                 if (action := slot.rule.row_action) is not None
             ]
             groups = self._groups[(norm, *called)] = group_targets(called, targets)
-        numbers = self.schedule.coefficients()
-        if numbers is not self._numbers:
-            self._numbers, self._coefficients = numbers, _on_device(numbers, called[0].device)
-        return called[0].kernels.merge(groups, _same_id_type(calls), self._coefficients, scale)
+        return called[0].kernels.merge(groups, _same_id_type(calls), Step(self._upload.tensor, scale, sound))
+
+
+def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], sound: Tensor | None = None) -> None:
+    """A module with a built-in optimizer updates once per call, unmerged, as it does in eager."""
+    for tables, call in zip(called, calls):
+        if tables.own_update is not None:
+            tables.own_update(tables, call, sound)
 
 
 def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
     """`tables` gives each one's shape and type, by the id of its parameter."""
     grads = [table.new_zeros(table.shape) for table in tables.values()]
     targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
-    ascend = _on_device([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
-    called[0].kernels.merge(group_targets(called, targets), _same_id_type(calls), ascend, None)
+    ascend = coefficient_tensor([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
+    called[0].kernels.merge(group_targets(called, targets), _same_id_type(calls), Step(ascend))
     return grads
 
 
@@ -67,8 +92,8 @@ def sparse_gradient(key: int, table: Tensor, called: Sequence[TableSet], calls: 
     """One row per id, unmerged, as a `sparse=True` module gives it."""
     ids, rows = [], []
     for tables, (bags, grad) in zip(called, calls):
-        for feature, column, mean in tables.uses.get(key, ()):
-            first, count, inverse_row = bags.slots[feature].tolist()
+        for index, (_, _, column, mean) in tables.uses.get(key, ()):
+            first, count, inverse_row = bags.slots[index].tolist()
             per_bag = grad[:, column : column + table.size(1)]
             if bags.inverse is not None:
                 per_bag = per_bag.new_zeros(count, table.size(1)).index_add_(0, bags.inverse[inverse_row], per_bag)
@@ -94,8 +119,8 @@ def _span(tensor: Tensor) -> tuple[str, int, int]:
     return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
 
 
-def _on_device(numbers: list[float], device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.float32, device="cpu").view(-1, COEFFICIENTS).to(device, non_blocking=True)
+def coefficient_tensor(numbers: list[float], device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
 
 
 def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:

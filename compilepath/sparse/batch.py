@@ -20,7 +20,7 @@ class Bags(NamedTuple):
 
     ids: Tensor
     starts: Tensor  # int64 [bags + 1]: where each bag begins in `ids`
-    slots: Tensor  # int64 [features, 3]: first bag, bag count, row of `inverse`
+    slots: Tensor  # int64 [features, 3]: first bag, bag count, and row of `inverse` or start in a flat output
     weights: Tensor | None
     inverse: Tensor | None
 
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     """One lookup as its backward pass sees it."""
 
     bags: Bags
-    grad: Tensor  # float32 [samples, layout width]
+    grad: Tensor  # float32 [samples, layout width], or flat
 
     def clone(self) -> "Call":
         """For keeping: a graph reuses its buffers, and a loader may refill the batch."""

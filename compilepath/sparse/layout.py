@@ -1,6 +1,6 @@
 """Which feature reads which table, and where its result goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -15,6 +15,8 @@ class Table(NamedTuple):
     name: str
     rows: int
     width: int
+    offset: int = 0  # in elements, where several tables share one flat parameter
+    rows_before: int = 0  # likewise, for state with one number per row
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,18 @@ class Layout:
 
     tables: tuple[Table, ...]
     features: tuple[Feature, ...]
-    weighted: bool
+    weighted: bool  # a batch must have weights
+    aligned: bool = True  # each feature gives one row per sample; otherwise bag counts may differ
 
     @property
     def width(self) -> int:
         last = self.features[-1]
         return last.column + self.tables[last.table].width
+
+    def select(self, indices: tuple[int, ...]) -> "Layout":
+        """These features alone, side by side."""
+        features, column = [], 0
+        for index in indices:
+            features.append(self.features[index]._replace(column=column))
+            column += self.tables[features[-1].table].width
+        return replace(self, features=tuple(features))

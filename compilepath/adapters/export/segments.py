@@ -28,11 +28,6 @@ def take_rows(values: Tensor, index: Tensor) -> Tensor:
     return torch.ops.aten.index.Tensor(values, [index])
 
 
-def materialized(values: Tensor) -> Tensor:
-    """Makes Inductor store a new tensor, which it would otherwise compute again for each element that reads it."""
-    return values.as_strided(values.shape, values.stride())
-
-
 def constant(numbers: Sequence[Any], like: Tensor) -> Tensor:
     return torch.tensor(numbers, dtype=torch.int64, device=like.device)
 
@@ -130,7 +125,7 @@ class Segments:
     def per_id(self, per_key: Sequence[int]) -> Tensor | int:
         if len(set(per_key)) == 1:
             return per_key[0]
-        return take_unchecked(constant(per_key, self.lengths), self.key_of_id, 0)
+        return take_unchecked(constant(per_key, self.lengths), self.key_of_id)
 
     def places(self) -> Tensor:
         """Each id's position in its bag."""

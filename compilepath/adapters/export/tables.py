@@ -1,4 +1,4 @@
-"""A module's tables, copied into one buffer per width and type, so that the graph does not grow with their number."""
+"""A module's tables, copied into one tensor per width and type, so that the graph does not grow with their number."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -66,12 +66,13 @@ class PackedTables(nn.Module):
             members[kind].append(weight.detach())
             filled[kind] = (group, first_row + rows)
         for group, tensors in enumerate(members.values()):
-            self.register_buffer(f"rows_{group}", torch.cat(tensors))
+            # Not a buffer: AOTInductor would copy that.
+            self.register_parameter(f"rows_{group}", nn.Parameter(torch.cat(tensors), requires_grad=False))
 
     def rows(self, table: int, ids: Tensor) -> Tensor:
         """One table's rows, for ids that passed `check`."""
         place = self.places[table]
-        return take_rows(self._buffer(place.group), ids.long().clamp(0, place.rows - 1) + place.first_row)
+        return take_rows(self._rows_of(place.group), ids.long().clamp(0, place.rows - 1) + place.first_row)
 
     def check(self, reads: Sequence[Read], segments: Segments, ids: Tensor) -> None:
         limits = [0] * segments.keys  # zero for a key that no table reads
@@ -83,7 +84,7 @@ class PackedTables(nn.Module):
     def look_up(self, tables: Sequence[int], segments: Segments, ids: Tensor) -> Tensor:
         """A row for each id. The tables, one per key, must have one width and type."""
         (group,) = {self.places[table].group for table in tables}
-        return take(self._buffer(group), self._locate(tables, segments, ids))
+        return take(self._rows_of(group), self._locate(tables, segments, ids))
 
     def pool(
         self, reads: Sequence[Read], segments: Segments, ids: Tensor, weights: Tensor | None, inverse: Tensor | None
@@ -132,7 +133,7 @@ class PackedTables(nn.Module):
         index = runs(begins.t().flatten(), sizes.t().flatten(), total).clamp(max=filled - 1)
         return take(torch.cat([group.values.flatten() for group in groups]), index)
 
-    def _buffer(self, group: int) -> Tensor:
+    def _rows_of(self, group: int) -> Tensor:
         return getattr(self, f"rows_{group}")
 
     def _locate(self, tables: Sequence[int], segments: Segments, ids: Tensor) -> Tensor:
@@ -160,7 +161,7 @@ class PackedTables(nn.Module):
         return groups
 
     def _bags(self, group: int, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-        table, mode = self._buffer(group), self.modes[group]
+        table, mode = self._rows_of(group), self.modes[group]
         if self.widen and table.dtype != torch.float32:
             table, rows = take(table, rows).float(), count_to(rows.size(0), rows)
         # ATen's fast kernel only sums.

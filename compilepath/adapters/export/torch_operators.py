@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from compilepath._compat.export import take_unchecked
 from compilepath.adapters.export import Adapters
 from compilepath.adapters.export.errors import ExportError
 from compilepath.adapters.export.scope import forbid
-from compilepath.adapters.export.segments import Size, count_to, differences, materialized
+from compilepath.adapters.export.segments import Size, count_to, differences
 from compilepath.adapters.export.tables import BAD_ID
 
 _BAD_INDEX = "an index is outside the tensor it selects from"
@@ -111,14 +110,16 @@ def _getitem(tensor: Tensor, index: Any) -> Any:
     if constant_shape and dims == [1, 2] and len(items) == tensor.dim() == 3 and items[0] == slice(None):
         # DLRM's triangle of interactions. With one index in place of two, a package gathers it much faster.
         rows, columns = (items[dim].long() % tensor.size(dim) for dim in dims)
-        return take_unchecked(tensor.flatten(1), materialized(rows * tensor.size(2) + columns), 1)
+        flat = rows * tensor.size(2) + columns
+        return tensor.flatten(1).gather(1, flat.flatten().expand(tensor.size(0), -1)).unflatten(1, flat.shape)
     return tensor[tuple(items)]
 
 
 def register(adapters: Adapters) -> None:
-    adapters.operators |= {
+    replacements: dict[Any, Any] = {
         functional.embedding: _embedding,
         functional.embedding_bag: _embedding_bag,
         Tensor.__getitem__: _getitem,
         **{op: _along_dim(op) for op in (torch.gather, Tensor.gather, torch.index_select, Tensor.index_select)},
     }
+    adapters.operators |= replacements

@@ -45,7 +45,7 @@ def _positions(keys: Sequence[str], wanted: Sequence[str], owner: str) -> list[i
     return [positions[key] for key in wanted]
 
 
-def _are_plain(tables: Any, cls: type) -> bool:
+def _are_plain(tables: Any, cls: Any) -> bool:
     for name, table in tables.items():
         plain = type(table) is cls and runs_only_forward(table) and table.max_norm is None
         if not plain or (cls is nn.EmbeddingBag and (table.padding_idx is not None or not table.include_last_offset)):
@@ -110,7 +110,7 @@ def _sequences(original: Original, module: Any, features: Any) -> Any:
     }
 
 
-def _with_position_weights(features: Any, by_key: dict[str, torch.Tensor]) -> Any:
+def _with_position_weights(features: Any, by_key: dict[str, Any]) -> Any:
     """Keys without position weights get ones. As in TorchRec, the result has no inverse indices."""
     segments, keys = segments_of(features), features.keys()
     used = [key for key in keys if key in by_key]

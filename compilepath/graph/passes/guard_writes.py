@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from compilepath.graph.nodes import call, calls_to
-from compilepath.ops.lookup import check_bags
+from compilepath.ops.library import CHECKS
 
 aten = torch.ops.aten
 
@@ -16,7 +16,7 @@ def guard_writes(graph: fx.Graph) -> None:
 
     Otherwise Inductor may advance BatchNorm's statistics, say, before a later check raises.
     """
-    checks = calls_to(graph, check_bags)
+    checks = calls_to(graph, *CHECKS)
     writes = [node for node in calls_to(graph, aten.copy_.default) if node.all_input_nodes[0].op == "placeholder"]
     if not checks or not writes:
         return

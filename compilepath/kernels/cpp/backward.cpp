@@ -5,10 +5,10 @@
 // Rows of `TargetGroup.tables` and `TargetGroup.uses`.
 struct Table {
   Element *weights, *first_state, *second_state;
-  int64_t rows, first_use, uses, index;
+  int64_t rows, first_use, uses, index, rows_before;
 };
 struct Use {
-  int64_t call, feature, column, mean;
+  int64_t call, feature, column, mean, table, copy;
 };
 
 struct Coefficients {
@@ -18,8 +18,8 @@ struct Coefficients {
 // Copies the gradient of a feature's bags to `staged`, one after another. In the batch's gradient they lie a whole
 // sample apart, which maps them to the same few cache sets.
 static void stage(const Call& call, const Slot& slot, int64_t column, bool mean, float* staged) {
-  const float* grad = call.pooled + column;
-  const int64_t stride = call.pooled_stride;
+  const float* grad = call.first_row(slot, column);
+  const int64_t stride = call.row_stride();
   if (VARIABLE && call.inverse) {
     const int64_t* inverse = call.inverse + slot.inverse_row * call.samples;
     memset(staged, 0, slot.bags * WIDTH * sizeof(float));
@@ -58,8 +58,8 @@ EXPORT int64_t weight_gradient(const Call* the_call, const Feature* features, in
   bool enough_memory = true;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(&& : enough_memory)
   for (int64_t first = 0; first < feature_count; ++first) {
-    if (features[first].repeats_key) continue;
-    for (int64_t f = first; f == first || (f < feature_count && features[f].repeats_key); ++f) {
+    if (features[first].copy) continue;
+    for (int64_t f = first; f == first || (f < feature_count && features[f].copy); ++f) {
       const Feature& feature = features[f];
       const Slot& slot = call.slots[feature.index];
       float* staged = room_to_stage(slot.bags);

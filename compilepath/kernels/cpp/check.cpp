@@ -13,6 +13,12 @@ static bool all_below(const T* values, int64_t count, int64_t end) {
   return signs >= 0;
 }
 
+static bool counts_up(const int64_t* values, int64_t count) {
+  int64_t differences = 0;
+  for (int64_t i = 0; i < count; ++i) differences |= values[i] ^ i;
+  return !differences;
+}
+
 template <typename T>
 static bool find_starts(const T* lengths, int64_t bags, int64_t ids, int64_t* starts) {
   if (!all_below(lengths, bags, ids + 1)) return false;
@@ -34,8 +40,8 @@ static bool find_first_bags(const int64_t* bags_per_key, int64_t ranks, int64_t 
 
 EXPORT int64_t check(const void* ids, int64_t id_bytes, int64_t id_count, const void* lengths, int64_t length_bytes,
                      int64_t bags, const int64_t* bags_per_key, int64_t ranks, int64_t keys, const int64_t* inverse,
-                     int64_t expanded, int64_t samples, const Located* features, int64_t feature_count,
-                     int64_t* starts, Slot* slots, int64_t threads) {
+                     int64_t expanded, int64_t aligned, int64_t samples, const Located* features,
+                     int64_t feature_count, int64_t* starts, Slot* slots, int64_t threads) {
   static thread_local Scratch<int64_t> scratch;
   int64_t* first_bags = scratch.reserve(keys + 1);
   if (!first_bags) return OUT_OF_MEMORY;
@@ -52,7 +58,9 @@ EXPORT int64_t check(const void* ids, int64_t id_bytes, int64_t id_count, const 
     int64_t begin = starts[first], size = starts[first + count] - begin;
     sound = sound && (id_bytes == 8 ? all_below((const int64_t*)ids + begin, size, feature.rows)
                                     : all_below((const int32_t*)ids + begin, size, feature.rows));
-    sound = sound && (expanded ? all_below(inverse + feature.inverse_row * samples, samples, count) : count == samples);
+    const int64_t* bag_of = inverse + feature.inverse_row * samples;
+    if (aligned) sound = sound && (expanded ? all_below(bag_of, samples, count) : count == samples);
+    else if (expanded) sound = sound && count == samples && counts_up(bag_of, samples);
   }
   return sound ? OK : BAD_BATCH;
 }

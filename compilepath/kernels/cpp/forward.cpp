@@ -52,7 +52,7 @@ EXPORT int64_t pool(const Call* the_call, const Feature* features, int64_t featu
   int64_t task_count = 0;
   for (int64_t f = 0; f < feature_count; ++f) {
     const Slot& slot = call.slots[features[f].index];
-    bags_of[f] = VARIABLE ? unexpanded : call.pooled + features[f].column;
+    bags_of[f] = VARIABLE ? unexpanded : call.first_row(slot, features[f].column);
     if (VARIABLE) unexpanded += slot.bags * WIDTH;
     const int64_t parts = (call.id_count(slot) + slot.bags + share - 1) / share;
     for (int64_t part = 0; part < parts; ++part)
@@ -63,7 +63,7 @@ EXPORT int64_t pool(const Call* the_call, const Feature* features, int64_t featu
   {
     // Neighbouring features share cache lines of the output, so a thread takes several at a time.
 #pragma omp for schedule(dynamic, task_count / (2 * shares) + 1)
-    for (int64_t t = 0; t < task_count; ++t) pool_bags(call, tasks[t], VARIABLE ? WIDTH : call.pooled_stride);
+    for (int64_t t = 0; t < task_count; ++t) pool_bags(call, tasks[t], VARIABLE ? WIDTH : call.row_stride());
 
     if (VARIABLE) {
 #pragma omp for schedule(static) nowait

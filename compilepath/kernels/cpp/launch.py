@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.cpp import build
-from compilepath.kernels.tables import TableSet, TargetGroup
+from compilepath.kernels.tables import Step, TableSet, TargetGroup
 from compilepath.kernels.variant import Action, Variant
 from compilepath.sparse.batch import Bags, Call, RawBags
 from compilepath.sparse.checks import check_contents
@@ -48,21 +48,27 @@ def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":
     """As `Call` in rows.h. The tensors must outlive the launch."""
     described = array("q")
     for bags, pooled in calls:
-        described.extend((*map(_address, bags), pooled.data_ptr(), pooled.stride(0), pooled.size(0)))
+        described.extend((*map(_address, bags), pooled.data_ptr(), pooled.stride(0), pooled.size(0), pooled.dim() == 1))
     return described
 
 
-def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int) -> tuple[Tensor, Tensor, Tensor]:
-    ids, lengths, _, bags_per_key, inverse = raw
-    located = tables.locate(order, inverse is not None)
-    features, bags = located.size(0), lengths.numel()
+def check(
+    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    located = tables.locate(order, raw.inverse is not None)
+    features, bags = located.size(0), raw.lengths.numel()
     starts, slots = located.new_empty(bags + 1), located.new_empty((features, 3))
+    if counts is not None:
+        id_count, bag_count = counts.tolist()
+        bags = bags if bag_count < 0 else bag_count
+        raw = raw._replace(ids=raw.ids[:id_count], lengths=raw.lengths[:bags])
+    ids, lengths, _, bags_per_key, inverse = raw
     status = _run(
-        _helper("check", 17),
+        _helper("check", 18),
         *(ids.data_ptr(), ids.element_size(), ids.numel()),
         *(lengths.data_ptr(), lengths.element_size(), bags),
         *(_address(bags_per_key), 0 if bags_per_key is None else bags_per_key.size(1), len(order.keys)),
-        *(_address(inverse), inverse is not None, samples),
+        *(_address(inverse), inverse is not None, tables.layout.aligned, samples),
         *(located.data_ptr(), features, starts.data_ptr(), slots.data_ptr()),
     )
     if status == _BAD_BATCH:
@@ -74,7 +80,7 @@ def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int) -> tupl
 def _over_features(action: Action, tables: TableSet, bags: Bags, pooled: Tensor, *extra: int) -> None:
     call = _describe([(bags, pooled)])
     kind = (bags.ids.dtype, bags.weights is not None, bags.inverse is not None)
-    for table_type, width, pooling, features in tables.groups:
+    for table_type, width, pooling, features, _, _ in tables.groups:
         kernel = _kernel(Variant(action, table_type, width, pooling, *kind))
         _run(kernel, call.buffer_info()[0], features.data_ptr(), features.size(0), *extra)
 
@@ -90,7 +96,8 @@ def weight_gradient(tables: TableSet, call: Call) -> Tensor:
     return out
 
 
-def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], coefficients: Tensor, scale: Tensor | None) -> Tensor:
+def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], step: Step) -> Tensor:
+    coefficients, scale, _ = step  # a bad batch has already raised
     described = _describe(calls)
     weighted = any(call.bags.weights is not None for call in calls)
     variable = any(call.bags.inverse is not None for call in calls)

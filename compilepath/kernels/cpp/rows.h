@@ -171,8 +171,10 @@ struct Call {
   const float* weights;
   const int64_t* inverse;
   float* pooled;
-  int64_t pooled_stride, samples;
+  int64_t pooled_stride, samples, flat;
 
+  float* first_row(const Slot& slot, int64_t column) const { return pooled + (flat ? slot.inverse_row : column); }
+  int64_t row_stride() const { return flat ? WIDTH : pooled_stride; }
   int64_t id_count(const Slot& slot) const { return starts[slot.first_bag + slot.bags] - starts[slot.first_bag]; }
 };
 
@@ -180,5 +182,5 @@ struct Call {
 struct Feature {
   int64_t index;
   const Element* table;
-  int64_t column, mean, repeats_key;
+  int64_t column, mean, copy;
 };

@@ -1,0 +1,171 @@
+"""Reads FBGEMM's table modules. Their tables are stretches of one flat buffer."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+from weakref import ref
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+
+from compilepath._compat.modules import parameters_of, tensor_holder
+from compilepath._compat.watch import Watch
+from compilepath.adapters.module_lookup import ModuleLookup, Unfusable, read_weight
+from compilepath.errors import InvalidBatchError, log
+from compilepath.kernels.tables import Step, TableSet, Target, group_targets
+from compilepath.kernels.variant import Action
+from compilepath.optim.rows import coefficient_tensor
+from compilepath.sparse.batch import Call
+from compilepath.sparse.layout import Feature, Layout, Table
+
+_ACTIONS = {
+    OptimType.EXACT_SGD: Action.SGD,
+    OptimType.EXACT_ADAGRAD: Action.ADAGRAD,
+    OptimType.EXACT_ROWWISE_ADAGRAD: Action.ROWWISE_ADAGRAD,
+}
+_MENDING = (BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value)
+
+
+def _layout(module: Any, feature_tables: list[int], offsets: list[int]) -> Layout:
+    specs = [spec[:2] for spec in module.embedding_specs]
+    names = getattr(module, "table_names", None) or [f"table {index}" for index in range(len(specs))]
+    rows_before = accumulate((rows for rows, _ in specs), initial=0)
+    tables = tuple(Table(name, *spec, *place) for name, spec, *place in zip(names, specs, offsets, rows_before))
+    columns = accumulate((tables[table].width for table in feature_tables), initial=0)
+    mean = module.pooling_mode == PoolingMode.MEAN
+    features = tuple(
+        Feature(str(i), table, column, mean) for i, (table, column) in enumerate(zip(feature_tables, columns))
+    )
+    return Layout(tables, features, weighted=False, aligned=False)
+
+
+class _FlatLookup(ModuleLookup):
+    fbgemm_reason = ""  # why FBGEMM's kernels serve the module, if they do
+
+    def _details(self, module: Any, pooled: bool, mends: bool) -> tuple[Any, ...]:
+        layout = self.tables.layout
+        widths = tuple(layout.tables[feature.table].width for feature in layout.features)
+        return widths, pooled, SparseType.from_int(module.output_dtype).as_dtype(), mends, bool(self.fbgemm_reason)
+
+
+class DenseLookup(_FlatLookup):
+    """Its buffer is an ordinary parameter, which torch's optimizers train."""
+
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        weights = read_weight("weights", watch.item(parameters_of(module), "weights"), watch)
+        offsets = module.weights_physical_offsets
+        feature_tables = [offsets.index(offset) for offset in module.weights_offsets.tolist()]
+        layout = _layout(module, feature_tables, offsets)
+        return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]))
+
+    def details(self, module: Any) -> tuple[Any, ...]:
+        # On a CPU, this module sums its bags even when it is told not to pool.
+        return self._details(module, module.pooling_mode != PoolingMode.NONE or module.use_cpu, mends=False)
+
+
+class SplitLookup(_FlatLookup):
+    """Its optimizer is built in."""
+
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        settings = watch.value(_settings, _Weak(module))
+        place = "host" if module.use_cpu else "dev"
+        weights, *state = [
+            watch.item(tensor_holder(module, name), name)
+            for name in (f"weights_{place}", f"momentum1_{place}")
+            if hasattr(module, name)
+        ]
+        self.fbgemm_reason = (
+            "kernels='fbgemm' asks for them" if self.choice == "fbgemm" else _beyond_our_kernels(module)
+        )
+        layout = _layout(module, module.feature_table_map, module.weights_physical_offsets)
+        if self.fbgemm_reason:
+            if module.optimizer == OptimType.NONE or module.weights_precision == SparseType.INT8:
+                raise Unfusable(f"it has {module.optimizer} and {module.weights_precision} weights")
+            log.info("compilepath: FBGEMM's kernels serve a table module, because %s", self.fbgemm_reason)
+            watch.memory(weights)
+            return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), _updated_elsewhere)
+        action = _ACTIONS[module.optimizer]
+        state = [] if action == Action.SGD else [read_weight("momentum1", state[0], watch)]
+        target = Target(id(weights), action, read_weight("weights", weights, watch), state)
+        update = _own_update(target, module.learning_rate_tensor, settings[0].eps)
+        return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), update)
+
+    def details(self, module: Any) -> tuple[Any, ...]:
+        return self._details(module, module.pooling_mode != PoolingMode.NONE, module.bounds_check_mode_int in _MENDING)
+
+    def mend(self, ids: Tensor, offsets: Tensor, bags_per_key: Tensor | None) -> tuple[Tensor, Tensor]:
+        module: Any = self.module()
+        if ids.is_floating_point() or offsets.is_floating_point():
+            raise InvalidBatchError(f"ids and offsets must be integers, not {ids.dtype} and {offsets.dtype}")
+        ids, offsets = (
+            each.to(torch.int64, copy=True, memory_format=torch.contiguous_format) for each in (ids, offsets)
+        )
+        bags, features, variable = offsets.numel() - 1, len(module.feature_table_map), {}
+        if bags_per_key is not None:
+            counts = bags_per_key.sum(1).tolist()
+            if len(counts) != features or sum(counts) != bags or min(counts) < 0:
+                return ids, offsets  # beyond mending; the check that follows says why
+            first_bags = torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(ids.device, non_blocking=True)
+            variable = {"B_offsets": first_bags, "max_B": max(counts)}
+        elif bags % features:
+            return ids, offsets
+        if bags:
+            mode, counter = module.bounds_check_mode_int, module.bounds_check_warning
+            torch.ops.fbgemm.bounds_check_indices(module.rows_per_table, ids, offsets, mode, counter, None, **variable)
+        return ids, offsets
+
+    def run_fbgemm(
+        self, ids: Tensor, offsets: Tensor, weights: Tensor | None, wanted: Tensor | None, bags_per_key: Tensor | None
+    ) -> Tensor:
+        sizes = None if bags_per_key is None else bags_per_key.tolist()
+        # The backward node keeps the batch, and a graph reuses its buffers. Not `module(...)`: hooks have run.
+        batch = (ids.clone(), offsets.clone(), weights, wanted, sizes)
+        return SplitTableBatchedEmbeddingBagsCodegen.forward(self.module(), *batch)
+
+
+class _Weak:
+    """A watch must not keep its module alive."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = ref(module)
+
+
+def _settings(weak: _Weak) -> tuple[Any, ...]:
+    module: Any = weak.module()
+    return module.optimizer_args, module.bounds_check_mode_int, id(module.learning_rate_tensor)
+
+
+def _beyond_our_kernels(module: Any) -> str:
+    args = module.optimizer_args
+    if module.optimizer not in _ACTIONS:
+        return f"its optimizer is {module.optimizer}"
+    if module.weights_precision != SparseType.FP32:
+        return "its half-precision tables are rounded FBGEMM's way"
+    if any(spec[2] not in (EmbeddingLocation.HOST, EmbeddingLocation.DEVICE) for spec in module.embedding_specs):
+        return "it has UVM or cached tables"
+    if module.optimizer != OptimType.EXACT_SGD and not module.use_cpu and module.momentum1_uvm.numel():
+        return "its optimizer state is in UVM"
+    if args.weight_decay or args.max_norm or args.gradient_clipping or args.regularization_mode > 2:
+        return "it decays, clips or limits its weights"
+    return ""
+
+
+def _own_update(target: Target, rate: Tensor, epsilon: float) -> Callable[[TableSet, Call, Tensor | None], None]:
+    def update(tables: TableSet, call: Call, sound: Tensor | None) -> None:
+        groups = tables.plans.get((update,)) or tables.remember((update,), group_targets([tables], [target]))
+        coefficients = coefficient_tensor([rate.item(), epsilon, 0.0, 0.0, 1.0], tables.device)
+        tables.kernels.merge(groups, [call], Step(coefficients, None, sound))
+
+    return update
+
+
+def _updated_elsewhere(tables: TableSet, call: Call, sound: Tensor | None) -> None:
+    raise AssertionError("FBGEMM's backward updates these tables")

@@ -1,0 +1,150 @@
+"""`nn.Embedding` and `nn.EmbeddingBag`, and their functional forms.
+
+These need no stand-in method: they reach the backend as plain calls, where the table's handle replaces its weight.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from compilepath._compat.watch import Watch
+from compilepath.adapters.module_lookup import ModuleLookup, read_weight
+from compilepath.kernels.tables import TableSet
+from compilepath.ops.jagged import segment_of_each
+from compilepath.ops.library import define_composite
+from compilepath.ops.lookup import check_bags, pool
+from compilepath.sparse.keys import KeyOrder
+from compilepath.sparse.layout import Feature, Layout, Table
+
+_KEY = "input"
+_SUM, _MEAN = 0, 1  # the layout's features
+_TOKEN = KeyOrder.of([_KEY]).pin()
+
+
+class WeightLookup(ModuleLookup):
+    """Its "module" is the weight itself, so tied modules share one."""
+
+    def __init__(self, weight: Tensor, choice: str, name: str, sparse: bool) -> None:
+        super().__init__(weight, choice)
+        self._name, self._sparse = name, sparse
+
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        weight = read_weight(self._name, module, watch)
+        features = (Feature(_KEY, 0, 0, mean=False), Feature(_KEY, 0, weight.size(1), mean=True))
+        layout = Layout((Table(self._name, *weight.shape),), features, weighted=False)
+        return TableSet(layout, [weight], self.kernels_on([weight]), [weight] * self._sparse)
+
+
+def lookup_of(weight: Tensor, choice: str, name: str, sparse: bool) -> WeightLookup:
+    lookups = vars(weight).get("_compilepath")
+    if not isinstance(lookups, _Lookups):
+        lookups = vars(weight)["_compilepath"] = _Lookups()
+    if (choice, sparse) not in lookups:
+        lookups[choice, sparse] = WeightLookup(weight, choice, name, sparse)
+    return lookups[choice, sparse]
+
+
+class _Lookups(dict[tuple[str, bool], WeightLookup]):
+    """Kept on the weight, because they refer to it. A copy or a pickle gets none of them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any] | None:
+    """By name, if the node is a lookup that our kernels can stand in for."""
+    if node.target not in (functional.embedding, functional.embedding_bag):
+        return None
+    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    bound.apply_defaults()
+    given = bound.arguments
+    plain = (
+        given["max_norm"] is None and not given["scale_grad_by_freq"] and not isinstance(given["padding_idx"], fx.Node)
+    )
+    ids = given["input"].meta["example_value"]
+    if node.target is functional.embedding_bag:
+        well_formed = ids.dim() == (2 if given["offsets"] is None else 1) and not ids.is_nested
+        plain = plain and well_formed and (given["per_sample_weights"] is None or given["mode"] == "sum")
+    return given if plain and ids.dtype in (torch.int32, torch.int64) else None
+
+
+def replacement(node: fx.Node, weight: Tensor, site: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The call that does the node's work once its weight has become a handle."""
+    given: Any = arguments_of(node)
+    padding = given["padding_idx"]
+    padding = -1 if padding is None else padding % len(weight)
+    shared = (given["weight"], weight.requires_grad, given["input"], weight.size(1), weight.dtype, padding, site)
+    if node.target is functional.embedding:
+        return _embedding_op, shared
+    return _bag_op, (
+        *shared,
+        given["offsets"],
+        given["per_sample_weights"],
+        given["mode"],
+        given["include_last_offset"],
+    )
+
+
+def _pooled(
+    handle: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None, feature: int, width: int, site: int
+) -> tuple[Tensor, Tensor]:
+    token, bags = torch.full((1,), _TOKEN, device="cpu"), lengths.size(0)
+    checked_weights = None if weights is None else weights.detach()
+    starts, slots, _ = check_bags(handle.detach(), token, ids, lengths, checked_weights, None, None, bags, 2)
+    return pool(handle, ids, starts, slots[:1], weights, None, [feature], [bags, width], site), starts
+
+
+def _embedding(
+    handle: Tensor, trainable: bool, ids: Tensor, width: int, dtype: torch.dtype, padding: int, site: int
+) -> Tensor:
+    flat = ids.reshape(-1)
+    rows, _ = _pooled(handle if trainable else handle.detach(), flat, torch.ones_like(flat), None, _SUM, width, site)
+    if padding >= 0:
+        rows = torch.where((flat == padding)[:, None], rows.detach(), rows)
+    return rows.to(dtype).view(*ids.shape, width)
+
+
+def _bag(handle: Tensor, trainable: bool, ids: Tensor, width: int, dtype: torch.dtype, *rest: Any) -> Tensor:
+    padding, site, offsets, weights, mode, include_last_offset = rest
+    if offsets is None:
+        lengths = ids.new_full(ids.shape[:1], ids.size(1))
+    else:
+        lengths = (offsets if include_last_offset else functional.pad(offsets, (0, 1), value=0)).diff()
+        if not include_last_offset:
+            is_last = torch.arange(lengths.size(0), device=ids.device) == lengths.size(0) - 1
+            lengths = lengths + is_last * ids.numel()
+    ids, weights = ids.reshape(-1), None if weights is None else weights.reshape(-1)
+    handle, kept = handle if trainable else handle.detach(), ids != padding
+    if mode == "max":
+        return _largest(handle, ids, lengths, kept, width, site).to(dtype)
+    if padding < 0:
+        return _pooled(handle, ids, lengths, weights, _MEAN if mode == "mean" else _SUM, width, site)[0].to(dtype)
+    sums, starts = _pooled(handle, ids, lengths, kept.float() if weights is None else weights * kept, _SUM, width, site)
+    if mode == "mean":
+        sums = sums / functional.pad(kept.cumsum(0), (1, 0))[starts].diff().clamp(min=1)[:, None]
+    return sums.to(dtype)
+
+
+def _largest(handle: Tensor, ids: Tensor, lengths: Tensor, kept: Tensor, width: int, site: int) -> Tensor:
+    """As in eager, the first of equal rows gets the gradient, and an empty bag gives zeros."""
+    token, bags, count = torch.full((1,), _TOKEN, device="cpu"), lengths.size(0), ids.size(0)
+    starts, _, _ = check_bags(handle.detach(), token, ids, lengths, None, None, None, bags, 2)
+    rows, _ = _pooled(handle, ids, torch.ones_like(ids), None, _SUM, width, site)
+    bag = segment_of_each(starts, count)[:, None].expand(-1, width)
+    values = torch.where(kept[:, None], rows.detach(), -torch.inf)
+    largest = values.new_full((bags, width), -torch.inf).scatter_reduce(0, bag, values, "amax")
+    wins = kept[:, None] & ((values == largest.gather(0, bag)) | values.isnan())
+    places = torch.where(wins, torch.arange(count, device=ids.device)[:, None], count)
+    first = places.new_full((bags, width), count).scatter_reduce(0, bag, places, "amin")
+    return functional.pad(rows, (0, 0, 0, 1)).gather(0, first)
+
+
+_SHARED = "Tensor tables, bool trainable, Tensor ids, int width, ScalarType dtype, int padding, int site"
+_embedding_op = define_composite(f"rows({_SHARED}) -> Tensor", _embedding)
+_bag_op = define_composite(
+    f"bags({_SHARED}, Tensor? offsets, Tensor? weights, str mode, bool include_last_offset) -> Tensor", _bag
+)

@@ -1,0 +1,50 @@
+"""What adapters' stand-in methods share. All of it runs inside a trace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilepath._compat.tracing import graph_break, read_outside, while_tracing
+from compilepath.adapters.module_lookup import Form
+from compilepath.adapters.shim import tracing_kernels
+from compilepath.errors import warn_slow
+from compilepath.sparse.keys import KeyOrder
+
+
+def form_of(module: Any) -> Form:
+    known = read_outside(module, ("_compilepath", (tracing_kernels(),), "form"))
+    return Form("a table module was created inside the compiled code") if known is None else Form(*known)
+
+
+def handle_of(module: Any, form: Form) -> Tensor:
+    handle = read_outside(module, ("_compilepath", (tracing_kernels(),), "handle"))
+    return handle if form.trainable else handle.detach()
+
+
+def run_eagerly(reason: str, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    while_tracing(_explain, module, tracing_kernels(), reason)
+    graph_break(msg=reason)
+    return _untraced_call(original, module, *args, **kwargs)
+
+
+def constant_token(keys: tuple[str, ...], inverse_keys: tuple[str, ...] = ()) -> Tensor:
+    return torch.full((1,), _pinned(keys, inverse_keys), device="cpu")
+
+
+def _explain(module: Any, choice: str, reason: str) -> None:
+    lookup = module._compilepath[choice]
+    if not lookup.explained:
+        lookup.explained = True
+        warn_slow(f"{reason}.")
+
+
+@torch.compiler.disable
+def _untraced_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _pinned(keys: tuple[str, ...], inverse_keys: tuple[str, ...]) -> int:
+    return KeyOrder.of(keys, inverse_keys).pin()

@@ -1,0 +1,34 @@
+"""Rewrites of Dynamo's graph. They come before autograd, so they simplify the backward pass too."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from compilepath.graph.rewrites.dead_code import remove_unread_features
+from compilepath.graph.rewrites.padding import look_up_padded
+from compilepath.graph.rewrites.plain_tables import swap_in_handles
+from compilepath.graph.rewrites.slices import join_slices
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def with_rewrites(graph: fx.GraphModule, inputs: Sequence[Any], kernels: str, compiler: Compiler) -> Callable[..., Any]:
+    """Compiles the rewritten graph. The result takes the original's inputs."""
+    inputs, swaps = swap_in_handles(graph, inputs, kernels)
+    for part in graph.modules():
+        if isinstance(part, fx.GraphModule):
+            for rewrite in (look_up_padded, join_slices, remove_unread_features):
+                rewrite(part.graph)
+            part.recompile()
+    compiled = compiler(graph, inputs)
+    if not swaps:
+        return compiled
+
+    def run(*arguments: Any) -> Any:
+        swapped = list(arguments)
+        for position, handle_of in swaps.items():
+            swapped[position] = handle_of(swapped[position])
+        return compiled(*swapped)
+
+    return run

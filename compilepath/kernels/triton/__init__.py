@@ -1,0 +1,1 @@
+"""The GPU kernels. On CPU tensors they run in Triton's interpreter."""

@@ -1,0 +1,91 @@
+"""Checks a batch on the device, and writes what is wrong with it into a report."""
+
+import triton
+import triton.language as tl
+
+from compilepath.sparse import faults
+
+COLUMNS = tl.constexpr(len(faults.Column))
+BAD_ID = tl.constexpr(int(faults.Column.BAD_ID))
+NEGATIVE_LENGTH = tl.constexpr(int(faults.Column.NEGATIVE_LENGTH))
+WRONG_COUNT = tl.constexpr(int(faults.Column.WRONG_COUNT))
+WRONG_TOTAL = tl.constexpr(int(faults.Column.WRONG_TOTAL))
+BAD_INVERSE = tl.constexpr(int(faults.Column.BAD_INVERSE))
+
+
+@triton.jit
+def _note(cell: tl.tensor, values: tl.tensor, bad: tl.tensor) -> None:
+    """Any one of the bad values will do, so the race between them is harmless. See `faults.decode`."""
+    tl.store(cell + tl.zeros(bad.shape, tl.int32), tl.where(values < 0, values, values + 1), bad)
+
+
+@triton.jit(do_not_specialize=["id_capacity", "bag_capacity", "samples"])
+def check(
+    ids: tl.tensor,
+    starts: tl.tensor,
+    first_bags: tl.tensor,
+    inverse: tl.tensor,
+    located: tl.tensor,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    report: tl.tensor,
+    id_capacity: tl.tensor,
+    bag_capacity: tl.tensor,
+    samples: tl.tensor,
+    keys: tl.tensor,
+    EXPANDED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Several programs share each feature. A last row of them checks the batch as a whole."""
+    part, parts, feature = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    lanes = tl.arange(0, BLOCK).to(tl.int64)
+    first_lane = (lanes == 0) & (part == 0)
+    row = report + feature * COLUMNS
+    first = tl.zeros((), tl.int64)
+    end = first + bag_capacity
+    if feature == tl.num_programs(1) - 1:
+        id_count = tl.load(counts) if PADDED else id_capacity
+        bag_count = tl.load(counts + 1) if PADDED else bag_capacity
+        bag_count = tl.where(bag_count < 0, bag_capacity, bag_count)
+        total, bags = tl.load(starts + bag_capacity), tl.load(first_bags + keys)
+        _note(row + WRONG_TOTAL, total + lanes, first_lane & (total != id_count))
+        _note(row + WRONG_COUNT, bags + lanes, first_lane & (bags != bag_count))
+        at = part.to(tl.int64) * BLOCK
+        while at < keys:
+            inside = at + lanes < keys
+            sizes = tl.load(first_bags + at + lanes + 1, inside, other=0) - tl.load(first_bags + at + lanes, inside, other=0)
+            _note(row + WRONG_COUNT, sizes, sizes < 0)
+            at += parts * BLOCK
+    else:
+        key, inverse_row = tl.load(located + 3 * feature), tl.load(located + 3 * feature + 1)
+        rows = tl.load(located + 3 * feature + 2)
+        # Nothing is trusted yet, so every range is cut to its tensor.
+        first = tl.minimum(tl.maximum(tl.load(first_bags + key), 0), end)
+        end = tl.minimum(tl.maximum(tl.load(first_bags + key + 1), first), end)
+        count = end - first
+        tl.store(slots + 3 * feature + lanes, tl.where(lanes == 0, first, tl.where(lanes == 1, count, inverse_row)), (lanes < 3) & (part == 0))
+        if EXPANDED != ALIGNED:
+            _note(row + WRONG_COUNT, count + lanes, first_lane & (count != samples))
+        at = tl.maximum(tl.load(starts + first), 0) + part * BLOCK
+        last = tl.minimum(tl.load(starts + end), id_capacity)
+        while at < last:
+            inside = at + lanes < last
+            found = tl.load(ids + at + lanes, inside, other=0).to(tl.int64)
+            _note(row + BAD_ID, found, inside & ((found < 0) | (found >= rows)))
+            at += parts * BLOCK
+        if EXPANDED:
+            at = part.to(tl.int64) * BLOCK
+            while at < samples:
+                inside = at + lanes < samples
+                bag = tl.load(inverse + inverse_row * samples + at + lanes, inside, other=0)
+                wrong = (bag < 0) | (bag >= count) if ALIGNED else bag != at + lanes
+                _note(row + BAD_INVERSE, bag, inside & wrong)
+                at += parts * BLOCK
+    at = first + part * BLOCK
+    while at < end:
+        inside = at + lanes < end
+        lengths = tl.load(starts + at + lanes + 1, inside, other=0) - tl.load(starts + at + lanes, inside, other=0)
+        _note(row + NEGATIVE_LENGTH, lengths, lengths < 0)
+        at += parts * BLOCK

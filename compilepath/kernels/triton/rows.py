@@ -1,0 +1,62 @@
+"""Loads and stores table rows by address, in the variant's TABLE_TYPE."""
+
+import triton
+import triton.language as tl
+
+from compilepath.kernels.variant import Action
+
+WEIGHT_GRADIENT = tl.constexpr(int(Action.WEIGHT_GRADIENT))
+SGD = tl.constexpr(int(Action.SGD))
+ADAGRAD = tl.constexpr(int(Action.ADAGRAD))
+ROWWISE_ADAGRAD = tl.constexpr(int(Action.ROWWISE_ADAGRAD))
+SPARSE_ADAM = tl.constexpr(int(Action.SPARSE_ADAM))
+SQUARED_NORM = tl.constexpr(int(Action.SQUARED_NORM))
+FLOAT32, FLOAT16 = tl.constexpr(0), tl.constexpr(1)
+
+
+@triton.jit
+def elements_at(address: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
+    if TABLE_TYPE == FLOAT32:
+        pointer = address.to(tl.pointer_type(tl.float32))
+    elif TABLE_TYPE == FLOAT16:
+        pointer = address.to(tl.pointer_type(tl.float16))
+    else:
+        pointer = address.to(tl.pointer_type(tl.uint16))  # by hand, since the interpreter misrounds bfloat16
+    return pointer
+
+
+@triton.jit
+def widen(stored: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
+    if TABLE_TYPE <= FLOAT16:
+        wide = stored.to(tl.float32)
+    else:
+        wide = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return wide
+
+
+@triton.jit
+def narrow(values: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
+    if TABLE_TYPE == FLOAT32:
+        stored = values
+    elif TABLE_TYPE == FLOAT16:
+        stored = values.to(tl.float16)
+    else:
+        bits = values.to(tl.uint32, bitcast=True)
+        stored = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
+    return stored
+
+
+@triton.jit
+def rounded(values: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
+    """Eager holds pooled rows and gradients in the table's type."""
+    return widen(narrow(values, TABLE_TYPE), TABLE_TYPE)
+
+
+@triton.jit
+def read(pointers: tl.tensor, mask: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
+    return widen(tl.load(pointers, mask, other=0), TABLE_TYPE)
+
+
+@triton.jit
+def write(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, TABLE_TYPE: tl.constexpr) -> None:
+    tl.store(pointers, narrow(values, TABLE_TYPE), mask)

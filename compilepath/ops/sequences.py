@@ -1,0 +1,63 @@
+"""Lookups without pooling. They are pooled lookups whose bags hold one id each, so they need no kernel of their own."""
+
+import torch
+from torch import Tensor
+
+from compilepath.ops.library import define_composite
+from compilepath.ops.lookup import pool
+
+_SOURCE = "Tensor tables, Tensor ids, Tensor starts, Tensor slots, int feature, int width, int site"
+
+
+def one_slot(bags: int, like: Tensor) -> Tensor:
+    """`Bags.slots` for a single feature that has all the bags."""
+    return (torch.arange(3, device=like.device) == 1)[None] * bags
+
+
+def _bag_starts(starts: Tensor, slots: Tensor, feature: int, bags: int) -> Tensor:
+    # After a failed check on a GPU the slot is empty, and so must every bag be.
+    steps = torch.arange(bags + 1, device=starts.device)
+    return starts[slots[feature, 0] + torch.minimum(steps, slots[feature, 1])]
+
+
+def _sequence_lengths(starts: Tensor, slots: Tensor, feature: int, bags: int) -> Tensor:
+    return _bag_starts(starts, slots, feature, bags).diff()
+
+
+def _sequence_rows(
+    tables: Tensor, ids: Tensor, starts: Tensor, slots: Tensor, feature: int, width: int, site: int, count: int
+) -> Tensor:
+    singles = starts[slots[feature, 0]] + torch.arange(count + 1, device=ids.device)
+    return pool(tables, ids, singles, one_slot(count, ids), None, None, [feature], [count, width], site)
+
+
+def _padded_sequence(
+    tables: Tensor,
+    ids: Tensor,
+    starts: Tensor,
+    slots: Tensor,
+    feature: int,
+    width: int,
+    site: int,
+    bags: int,
+    length: int,
+    padding: float,
+) -> Tensor:
+    # One more bag per sample takes the ids beyond `length`. They get a zero gradient, which SparseAdam still acts on.
+    own = _bag_starts(starts, slots, feature, bags)
+    positions = own[:-1, None] + torch.arange(length + 1, device=ids.device)
+    singles = torch.cat([torch.minimum(positions, own[1:, None]).flatten(), own[-1:]])
+    count = bags * (length + 1)
+    rows = pool(tables, ids, singles, one_slot(count, ids), None, None, [feature], [count, width], site)
+    rows = rows.view(bags, length + 1, width)[:, :length]
+    return torch.where((positions[:, :length] < own[1:, None])[..., None], rows, padding)
+
+
+sequence_lengths = define_composite(
+    "sequence_lengths(Tensor starts, Tensor slots, int feature, SymInt bags) -> Tensor", _sequence_lengths
+)
+sequence_rows = define_composite(f"sequence_rows({_SOURCE}, SymInt count) -> Tensor", _sequence_rows)
+# `pad_rows` of `sequence_rows`, with no size that depends on data.
+padded_sequence = define_composite(
+    f"padded_sequence({_SOURCE}, SymInt bags, SymInt length, float padding) -> Tensor", _padded_sequence
+)
