@@ -7,7 +7,7 @@ TORCHREC ?= 1.8.0
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(TORCH)-$(FBGEMM)-$(TORCHREC)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python -m compilepath demo
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/training.py
+
+gpu: $(INSTALLED)
+	PYTHON=$(BIN)/python scripts/gpu.sh
 
 $(INSTALLED): pyproject.toml scripts/install.sh
 	@echo "Installing torch $(TORCH), FBGEMM $(FBGEMM) and TorchRec $(TORCHREC) into $(VENV)"

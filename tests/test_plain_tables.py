@@ -60,7 +60,9 @@ def words(count=3):
 
 
 def test_sparse_adam():
-    Pair(lambda: Words(sparse=True, padding_idx=2), lambda model: torch.optim.SparseAdam(model.parameters())).train(words())
+    Pair(lambda: Words(sparse=True, padding_idx=2), lambda model: torch.optim.SparseAdam(model.parameters())).train(
+        words()
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"tied": True}, {"tied": True, "sparse": True}, {"max_norm": 0.5}], ids=str)

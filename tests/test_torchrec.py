@@ -125,7 +125,9 @@ def fused_sequences():
 
 @pytest.mark.parametrize("build", [fused_bags, fused_sequences])
 def test_fused_collections(build):
-    Pair(build, lambda model: torch.optim.SGD(model.head.parameters(), lr=0.1)).train(batches(keys=["c", "x", "a", "b"]))
+    Pair(build, lambda model: torch.optim.SGD(model.head.parameters(), lr=0.1)).train(
+        batches(keys=["c", "x", "a", "b"])
+    )
     assert_one_compilation()
 
 
@@ -176,7 +178,9 @@ class Regrouping(nn.Module):
         left, right = batch.features.split([2, 1])
         keyed = [self.left(left), self.right(right)]
         groups = [*self.regroup(keyed).values(), *KeyedTensor.regroup(keyed, [["b", "c"], ["a"]])]
-        return sum((group * torch.arange(group.size(1)) - batch.dense[:, :1]).pow(2).mean() for group in groups) / 50, groups
+        return sum(
+            (group * torch.arange(group.size(1)) - batch.dense[:, :1]).pow(2).mean() for group in groups
+        ) / 50, groups
 
 
 @each_route
@@ -234,7 +238,9 @@ class Managed(Ranker):
             config.name: mc_modules.MCHManagedCollisionModule(ROWS, cpu, mc_modules.LFU_EvictionPolicy(), 2)
             for config in configs
         }
-        self.tables = ManagedCollisionEmbeddingBagCollection(self.tables, mc_modules.ManagedCollisionCollection(modules, configs))
+        self.tables = ManagedCollisionEmbeddingBagCollection(
+            self.tables, mc_modules.ManagedCollisionCollection(modules, configs)
+        )
 
     def pooled(self, features):
         return self.tables(features)[0].values()

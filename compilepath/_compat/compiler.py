@@ -179,5 +179,6 @@ def stationary_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
     return {
         index
         for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))
-        if isinstance(inputs[index], torch.nn.Parameter) or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        if isinstance(inputs[index], torch.nn.Parameter)
+        or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     }

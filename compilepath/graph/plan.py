@@ -101,7 +101,9 @@ class Plan:
         }
         schedules = (*self._dense.values(), self._immediate.schedule, self._deferred.schedule)
         self._schedules = [schedule for schedule in schedules if schedule.slots]
-        self._upload = Upload(torch.float64 if any(s.parameter.dtype == torch.float64 for s in dense) else torch.float32)
+        self._upload = Upload(
+            torch.float64 if any(s.parameter.dtype == torch.float64 for s in dense) else torch.float32
+        )
         self._updaters = [updater for updater in (self._immediate, self._deferred) if updater.tables]
         # Then the host must know at once whether the batch was sound.
         self.needs_verdict = training.accumulation.steps > 1 or any(s.fresh for each in schedules for s in each.slots)
@@ -170,12 +172,18 @@ class Plan:
             updater.prepare(unknown, bad)
         now, later, is_last = self._dense[True], self._dense[False], self._training.accumulation.is_last
         choices = range(unknown + 1 if now.follows_step or later.follows_step else 1)
-        return self._upload.put([[is_last, *now.coefficients(n), *later.coefficients(n)] for n in choices], bad, self.device)
+        return self._upload.put(
+            [[is_last, *now.coefficients(n), *later.coefficients(n)] for n in choices], bad, self.device
+        )
 
     def commit(self, by: int = 1) -> None:
         """Counts a step that has succeeded, or with -1, takes one back."""
         accumulation = self._training.accumulation
-        for part in (self._immediate, self._dense[True], *((self._deferred, self._dense[False]) * accumulation.is_last)):
+        for part in (
+            self._immediate,
+            self._dense[True],
+            *((self._deferred, self._dense[False]) * accumulation.is_last),
+        ):
             if part.slots:
                 part.commit(by)
         if accumulation.steps > 1:

@@ -10,15 +10,15 @@ from compilepath._compat import compiler
 from compilepath._compat.autograd import is_random
 from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
-from compilepath.graph.gradients import Gradients, NoLoss, trace_gradients
 from compilepath.graph.capacities import NotReplayable, Roles, find_roles
-from compilepath.graph.replay import Replayer
-from compilepath.sparse import faults
+from compilepath.graph.gradients import Gradients, NoLoss, trace_gradients
 from compilepath.graph.plan import Plan, Training
+from compilepath.graph.replay import Replayer
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
 from compilepath.graph.updates import append_updates
 from compilepath.optim.slots import NeedsEager
+from compilepath.sparse import faults
 
 
 class Declined(Exception):
@@ -72,7 +72,12 @@ class Program:
             )
         roles = self._find_roles(forward, inputs, gradients) if settings.replays else None
         append_updates(gradients, plan.structure, training, roles)
-        added = [plan.handle, plan.prepare(), *plan.extra_inputs, *([Replayer.new_counts(roles, plan.device)] if roles else [])]
+        added = [
+            plan.handle,
+            plan.prepare(),
+            *plan.extra_inputs,
+            *([Replayer.new_counts(roles, plan.device)] if roles else []),
+        ]
         with torch.no_grad(), compiler.autocast_off():
             fakes = [*gradients.fakes, *map(compiler.fake_like, added)]
             self._compiled = settings.without_inductors_replay().compile(gradients.graph, fakes)
@@ -83,7 +88,9 @@ class Program:
         try:
             if obstacle := self._plan.obstacle_to_replay():
                 raise NotReplayable(obstacle)
-            return find_roles(gradients.graph.graph, inputs, compiler.stationary_inputs(forward, inputs), self._plan.device)
+            return find_roles(
+                gradients.graph.graph, inputs, compiler.stationary_inputs(forward, inputs), self._plan.device
+            )
         except NotReplayable as obstacle:
             if self._plan.device.type == "cuda":
                 warn_slow(f"the step runs without a CUDA graph, because {obstacle}.", always=True)

@@ -51,7 +51,10 @@ class Recorder:
         """Runs the step once, which also builds and tunes its kernels. Returns its results, and a way to replay it."""
         if device.type != "cuda":
             return run(), run
-        self._pool, self._stream = self._pool or torch.cuda.graph_pool_handle(), self._stream or torch.cuda.Stream(device)
+        self._pool, self._stream = (
+            self._pool or torch.cuda.graph_pool_handle(),
+            self._stream or torch.cuda.Stream(device),
+        )
         current, graph, recorded = torch.cuda.current_stream(device), torch.cuda.CUDAGraph(), []  # type: ignore[var-annotated]
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
@@ -117,7 +120,9 @@ class Replayer:
         roles, recorder = self._roles, self._recorder
         recorder.clock += 1
         if roles.counted:
-            counts = [(len(arguments[ids]), len(arguments[bags]) if bags >= 0 else -1) for _, ids, bags in roles.counted]
+            counts = [
+                (len(arguments[ids]), len(arguments[bags]) if bags >= 0 else -1) for _, ids, bags in roles.counted
+            ]
             self._counts.copy_(torch.tensor(counts, device="cpu"), non_blocking=True)
         arguments = (*arguments, self._counts)
         sizes = (self, *(arguments[index].shape for index in roles.copied), *self._fixed(arguments))
@@ -125,7 +130,8 @@ class Replayer:
         recording = recorder.recordings.get(key)
         # Padding would hide too few weights, and a buffer cannot have the strides of a broadcast tensor.
         if any(len(arguments[ids]) != len(arguments[weights]) for ids, weights in roles.same_size) or (
-            recording is None and (any(0 in arguments[i].stride() for i in roles.copied) or not recorder.has_room_for(sizes))
+            recording is None
+            and (any(0 in arguments[i].stride() for i in roles.copied) or not recorder.has_room_for(sizes))
         ):
             return self._compiled(*arguments)
         if recording is None:

@@ -63,7 +63,9 @@ class Verdicts:
             step = self._in_flight.popleft()
             if step.copied is not None:
                 step.copied.synchronize()
-            problems = [report.describe(cells.tolist()) for report, cells in zip(step.reports, step.cells) if cells.any()]
+            problems = [
+                report.describe(cells.tolist()) for report, cells in zip(step.reports, step.cells) if cells.any()
+            ]
             if problems:
                 step.undo()
                 self._bad_on_host += 1

@@ -196,7 +196,10 @@ def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> list
             descriptor(group.tables, called[0].device),
             descriptor(group.uses, called[0].device),
             group.rows,
-            [(frozenset(keys), max(keys.values(), default=0)) for keys in map(group.readers.__getitem__, range(len(called)))],
+            [
+                (frozenset(keys), max(keys.values(), default=0))
+                for keys in map(group.readers.__getitem__, range(len(called)))
+            ],
         )
         for kind, group in grouped.items()
     ]

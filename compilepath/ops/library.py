@@ -18,7 +18,9 @@ _numbers = itertools.count(1)
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Lower level than `torch.library.custom_op`, whose Python layers cost more than a small lookup does."""
     # Inductor's own CUDA graphs would replay these without the host's share of their work.
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe))
+    name = _library.define(
+        schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe)
+    )
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compilepath::{name}", fake, lib=_library)
     return getattr(torch.ops.compilepath, name).default

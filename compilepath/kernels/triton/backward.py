@@ -104,7 +104,9 @@ def stage(
                 done += AT_ONCE
             of_bag = tl.sum(parts, 1)
         else:
-            of_bag = tl.load(grad + bag[:, None] * grad_stride + lanes[None, :], present[:, None] & in_row[None, :], other=0)
+            of_bag = tl.load(
+                grad + bag[:, None] * grad_stride + lanes[None, :], present[:, None] & in_row[None, :], other=0
+            )
         of_bag = rounded(of_bag, TABLE_TYPE)
         begin = tl.load(starts + first_bag + bag, present, other=0)
         length = tl.load(starts + first_bag + bag + 1, present, other=0) - begin
@@ -167,7 +169,9 @@ def _act(
         if ACTION == SGD:
             move = grad
         elif ACTION == ROWWISE_ADAGRAD:
-            total = read(first_state + row[:, None], active[:, None], TABLE_TYPE) + tl.sum(grad * grad, 1)[:, None] / WIDTH
+            total = (
+                read(first_state + row[:, None], active[:, None], TABLE_TYPE) + tl.sum(grad * grad, 1)[:, None] / WIDTH
+            )
             tl.debug_barrier()  # several threads read the one number that one of them now writes
             write(first_state + row[:, None], total, active[:, None], TABLE_TYPE)
             move = grad / (tl.sqrt_rn(total) + epsilon)
@@ -276,4 +280,18 @@ def merge_runs(
         total = tl.load(heads + block * WIDTH + lanes, lanes < WIDTH, other=0) + tl.sum(parts, 0)[None, :]
         one = tl.zeros((1,), tl.int32)
         owner = tl.load(owners + tl.load(order + last)) + one
-        _act(total, key + one, owner, one == 0, tables, coefficients, scale, sound, norms + block, ACTION, TABLE_TYPE, WIDTH, LANES)
+        _act(
+            total,
+            key + one,
+            owner,
+            one == 0,
+            tables,
+            coefficients,
+            scale,
+            sound,
+            norms + block,
+            ACTION,
+            TABLE_TYPE,
+            WIDTH,
+            LANES,
+        )

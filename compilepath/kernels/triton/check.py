@@ -55,7 +55,9 @@ def check(
         at = part.to(tl.int64) * BLOCK
         while at < keys:
             inside = at + lanes < keys
-            sizes = tl.load(first_bags + at + lanes + 1, inside, other=0) - tl.load(first_bags + at + lanes, inside, other=0)
+            sizes = tl.load(first_bags + at + lanes + 1, inside, other=0) - tl.load(
+                first_bags + at + lanes, inside, other=0
+            )
             _note(row + WRONG_COUNT, sizes, sizes < 0)
             at += parts * BLOCK
     else:
@@ -65,7 +67,11 @@ def check(
         first = tl.minimum(tl.maximum(tl.load(first_bags + key), 0), end)
         end = tl.minimum(tl.maximum(tl.load(first_bags + key + 1), first), end)
         count = end - first
-        tl.store(slots + 3 * feature + lanes, tl.where(lanes == 0, first, tl.where(lanes == 1, count, inverse_row)), (lanes < 3) & (part == 0))
+        tl.store(
+            slots + 3 * feature + lanes,
+            tl.where(lanes == 0, first, tl.where(lanes == 1, count, inverse_row)),
+            (lanes < 3) & (part == 0),
+        )
         if EXPANDED != ALIGNED:
             _note(row + WRONG_COUNT, count + lanes, first_lane & (count != samples))
         at = tl.maximum(tl.load(starts + first), 0) + part * BLOCK

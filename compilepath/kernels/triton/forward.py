@@ -41,7 +41,11 @@ def pool(
     block = tl.program_id(0).to(tl.int64) * BAGS
     while block < samples:
         sample = block + tl.arange(0, BAGS)
-        bag = tl.load(inverse + place * samples + sample, (sample < samples) & (bags > 0), other=0) if VARIABLE else sample
+        bag = (
+            tl.load(inverse + place * samples + sample, (sample < samples) & (bags > 0), other=0)
+            if VARIABLE
+            else sample
+        )
         present = (sample < samples) & (bag < bags)  # after a failed check there are no bags
         begin = tl.load(starts + first_bag + bag, present, other=0)
         length = tl.load(starts + first_bag + bag + 1, present, other=0) - begin

@@ -92,7 +92,17 @@ def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
     for group in tables.groups:
         variant = _variant(Action.POOL, group, bags)
         grid, constants = _over_bags(variant, _typical_bags(bags, out), group.features.size(0), out.dim() == 1)
-        _launch(forward.pool, grid, *bags, out, out.stride(0), out.size(0), group.features, **constants, ALIGNMENT=group.alignment)
+        _launch(
+            forward.pool,
+            grid,
+            *bags,
+            out,
+            out.stride(0),
+            out.size(0),
+            group.features,
+            **constants,
+            ALIGNMENT=group.alignment,
+        )
 
 
 def _stage_arguments(call: Call) -> tuple[Any, ...]:
@@ -152,17 +162,36 @@ def _merge_group(group: TargetGroup, calls: Sequence[Call], arguments: list[tupl
     for index, (bags, grad) in enumerate(calls):
         if group.readers[index][0]:
             variant = _variant(group.action, group, bags)
-            grid, constants = _over_bags(variant, max(_typical_bags(bags, grad), 1), group.uses.size(0), grad.dim() == 1)
+            grid, constants = _over_bags(
+                variant, max(_typical_bags(bags, grad), 1), group.uses.size(0), grad.dim() == 1
+            )
             entries = (staged, keys, sources, owners, factors)
-            _launch(backward.stage, grid, *arguments[index], group.uses, group.tables, index, *places[index], *entries, **constants)
+            _launch(
+                backward.stage,
+                grid,
+                *arguments[index],
+                group.uses,
+                group.tables,
+                index,
+                *places[index],
+                *entries,
+                **constants,
+            )
 
     keys, order = torch.sort(keys, stable=True)
     lanes = max(16, _lanes(group.width))  # the least that `tl.dot` takes
     block = 32 if lanes <= 128 else 16
     blocks = _ceil_div(count, block)
     spare, norms = floats.new_empty((2, blocks, group.width)), floats.new_zeros((2, blocks))
-    constants = {**_variant(group.action, group, calls[0].bags).constants(), "WEIGHTED": weighted, "LANES": lanes, "BLOCK": block}
+    constants = {
+        **_variant(group.action, group, calls[0].bags).constants(),
+        "WEIGHTED": weighted,
+        "LANES": lanes,
+        "BLOCK": block,
+    }
     shared = (count, group.rows, *spare, group.tables, *step)
-    _launch(backward.merge_blocks, (blocks,), keys, order, sources, owners, factors, staged, *shared, norms[0], **constants)
+    _launch(
+        backward.merge_blocks, (blocks,), keys, order, sources, owners, factors, staged, *shared, norms[0], **constants
+    )
     _launch(backward.merge_runs, (max(blocks - 1, 0),), keys, order, owners, *shared, norms[1], **constants)
     return norms
