@@ -1,9 +1,10 @@
 """`compilepath.compile_step`: the whole training step as one graph."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from compilepath._compat.compiler import NOT_ONE_GRAPH, autocast_off
 from compilepath._compat.watch import Watch
+from compilepath.distributed import Exchange, sharded_model
 from compilepath.errors import InvalidBatchError, OptimizerStateError, already_warned, warn_slow
 from compilepath.graph.accumulation import Accumulation
 from compilepath.graph.entry import Entry
@@ -61,6 +63,10 @@ class Step:
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Any] | None, training: Training, settings: Settings
     ) -> None:
+        self._sharded = sharded_model(model)
+        if self._sharded is not None:
+            model, training = self._sharded.module, replace(training, average=self._sharded.average)
+
         def forward(*args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs) if loss_fn is None else loss_fn(model, *args, **kwargs)
 
@@ -69,7 +75,7 @@ class Step:
             mark_loss(output)
             return output
 
-        self._training = training
+        self._training, self._forward = training, forward
         self._new_whole = lambda: Entry(marked_forward, StepBackend(settings, training), fullgraph=True)
         self._whole: Entry | None = None
         self._forward_only = Entry(forward, ForwardBackend(settings), fullgraph=False)
@@ -77,10 +83,17 @@ class Step:
         self._explained: set[str] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._finish(self._start(args, kwargs), args, kwargs)
+
+    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
+        return None if self._sharded is None else self._sharded.start(self._forward, args, kwargs)
+
+    def _finish(self, exchange: Exchange | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         verdicts = self._training.verdicts
         verdicts.number += 1
         try:
-            output = self._train(args, kwargs)
+            with exchange or contextlib.nullcontext():
+                output = self._train(args, kwargs)
         except InvalidBatchError as error:
             error.args = (f"step {verdicts.number}: {error}",)
             raise
@@ -147,6 +160,10 @@ class Step:
         with autocast_off():
             (loss if accumulation.steps == 1 else loss / accumulation.steps).backward()
             if accumulation.is_last:
+                if training.average is not None:
+                    trained = [parameter for parameter in self._parameters() if parameter.grad is not None]
+                    for parameter, grad in zip(trained, training.average(trained, [p.grad for p in trained])):
+                        parameter.grad = grad
                 if training.max_grad_norm is not None:
                     _clip(self._parameters(), training.max_grad_norm)
                 for optimizer in training.optimizers:

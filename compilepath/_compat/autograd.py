@@ -52,8 +52,7 @@ def recording_gradients(enabled: bool) -> Iterator[None]:
     """Autograd inside an operator's kernel, where the dispatcher has switched it off."""
     keys = torch._C.DispatchKey
     excluded = torch._C._dispatch_tls_local_exclude_set()
-    if enabled:
-        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
-            excluded = excluded.remove(key)
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
     with _ForceDispatchKeys(torch._C._dispatch_tls_local_include_set(), excluded), torch.set_grad_enabled(enabled):
         yield

@@ -1,6 +1,6 @@
 """Decides how a whole-step graph trains each parameter, and holds what it needs at run time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Training:
     accumulation: Accumulation
     verdicts: Verdicts = field(default_factory=Verdicts)
     recorder: Recorder = field(default_factory=Recorder)
+    # For a sharded model: takes parameters and their gradients, and averages those that every rank has a copy of.
+    average: Callable[[Sequence[Tensor], Sequence[Any]], list[Any]] | None = None
 
 
 class Update(NamedTuple):
@@ -67,6 +69,7 @@ class Plan:
         self._bound: list[tuple[int, Tensor]] = []
         self._dense_tables: list[Tensor] = []
         self.extra_inputs: list[Tensor] = []
+        self.updated: list[Tensor] = []  # the parameter of each of `structure.updates`
         self.unowned: list[int | Tensor] = []
         self._stepped: list[Tensor] = []  # the parameters that the ordinary optimizers step
 
@@ -88,6 +91,7 @@ class Plan:
                 by_row[slot.owner.in_backward].append(slot)
                 continue
             updates.append(self._dense_update(parameter, position, key in tables, slot))
+            self.updated.append(parameter)
             dense += [slot] if slot else []
 
         self._immediate, self._deferred = rows.RowUpdater(by_row[True]), rows.RowUpdater(by_row[False])

@@ -67,11 +67,12 @@ class Program:
         if plan.dense_table_bytes:
             log.warning(
                 "compilepath: %.1f MB of tables get a dense gradient every step. Rows are updated in place only for "
-                "tables that the loss does not read directly, under plain SGD, Adagrad, row-wise Adagrad or SparseAdam.",
+                "tables that the loss does not read directly, under plain SGD, Adagrad, row-wise Adagrad or "
+                "SparseAdam.",
                 plan.dense_table_bytes / 1e6,
             )
         roles = self._find_roles(forward, inputs, gradients) if settings.replays else None
-        append_updates(gradients, plan.structure, training, roles)
+        append_updates(gradients, plan, training, roles)
         added = [
             plan.handle,
             plan.prepare(),

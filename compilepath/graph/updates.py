@@ -12,7 +12,7 @@ from torch import fx
 from compilepath.graph.capacities import Roles
 from compilepath.graph.gradients import Gradients
 from compilepath.graph.nodes import calls_to, value
-from compilepath.graph.plan import Structure, Training, Update
+from compilepath.graph.plan import Plan, Training, Update
 from compilepath.ops.fbgemm import fbgemm_backward, fbgemm_lookup
 from compilepath.ops.library import CHECKS
 from compilepath.ops.lookup import pool, weight_gradient
@@ -39,12 +39,12 @@ class _Parameter:
         return prims.convert_element_type.default(tensor, torch.float32) if self.dtype.itemsize < 4 else tensor
 
 
-def append_updates(gradients: Gradients, structure: Structure, training: Training, roles: Roles | None) -> None:
+def append_updates(gradients: Gradients, made_for: Plan, training: Training, roles: Roles | None) -> None:
     """The graph's new inputs are the plan's handle, coefficients and extra inputs, then any true counts for `roles`.
 
     Its outputs are the model's, then the gradients of tensors that no optimizer has, then any to be ignored.
     """
-    graph = gradients.graph.graph
+    graph, structure = gradients.graph.graph, made_for.structure
     graph.erase_node(graph.output_node())
     proxy = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     inputs = _new_inputs(graph, proxy)
@@ -65,6 +65,9 @@ def append_updates(gradients: Gradients, structure: Structure, training: Trainin
         grads = dense_gradients(plan, after, [table.value for table in tables], *calls)
         for index, table in enumerate(tables):
             table.grad = grads[index] if table.grad is None else table.grad + grads[index]
+    if training.average is not None:
+        for each, grad in zip(parameters, training.average(made_for.updated, [each.grad for each in parameters])):
+            each.grad = grad
 
     is_last = aten.select.int(coefficients, 0, 0) > 0 if training.accumulation.steps > 1 else None
     for each in parameters:

@@ -7,7 +7,7 @@ by row are updated once, when the pass ends. All others get a gradient through a
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary, finalize
 
 import torch
@@ -95,7 +95,7 @@ class _Received:
 class _Pass:
     """What one backward pass has handed over. The engine's callback keeps it alive, so a failed pass leaves nothing."""
 
-    _running: "WeakValueDictionary[int, _Pass]" = WeakValueDictionary()
+    _running: ClassVar["WeakValueDictionary[int, _Pass]"] = WeakValueDictionary()
 
     def __init__(self) -> None:
         self.received: list[_Received] = []
@@ -180,7 +180,8 @@ class TrainedLookup(Lookup):
         self._warned = False
         self._guarded: _Routes | None = None
         self._release: Any = None
-        self._accumulator: Node | None = None
+        with torch.inference_mode(False), torch.enable_grad():
+            self._accumulator = get_gradient_edge(self.handle).node
 
     def linked_handle(self) -> Tensor:
         """The handle to give a graph that autograd will differentiate."""
@@ -199,12 +200,7 @@ class TrainedLookup(Lookup):
 
     def is_being_trained(self) -> bool:
         """Whether the running backward pass is one that would accumulate into these tables."""
-        return autograd.will_accumulate(self._handle_accumulator())
-
-    def _handle_accumulator(self) -> Node:
-        if self._accumulator is None:
-            self._accumulator = get_gradient_edge(self.handle).node
-        return self._accumulator
+        return autograd.will_accumulate(self._accumulator)
 
     def _guard(self, routes: _Routes) -> None:
         if routes.obstacle and not self._warned:
@@ -212,7 +208,7 @@ class TrainedLookup(Lookup):
             warn_slow(f"tables get dense gradients and their own optimizer's step, because {routes.obstacle}.")
         if self._release is not None:
             self._release()
-        hooks = [_hold_direct_gradient(table, self._handle_accumulator()) for table in routes.updater.tables]
+        hooks = [_hold_direct_gradient(table, self._accumulator) for table in routes.updater.tables]
         self._guarded, self._release = routes, finalize(self, _remove_all, hooks)
 
 

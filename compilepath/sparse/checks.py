@@ -142,7 +142,10 @@ def negative_length(key: str, length: int) -> str:
 
 
 def needs_inverse(key: str, bags: int, samples: object) -> str:
-    return f"feature {key!r} has {bags} bags for {samples} samples, and the batch has no inverse_indices to expand them with"
+    return (
+        f"feature {key!r} has {bags} bags for {samples} samples, "
+        "and the batch has no inverse_indices to expand them with"
+    )
 
 
 def unapplied_inverse(key: str) -> str:
