@@ -25,6 +25,7 @@ class Workload:
     user_bag: int = 0
     dlrm: bool = False  # DLRM under SGD, or else an MLP under Adam with row-wise Adagrad tables
     skewed: bool = True  # the nth hottest id is drawn in proportion to 1/n
+    hidden: int = 64  # the width of the MLP
 
 
 WORKLOADS = {
@@ -37,10 +38,10 @@ SAMPLES_PER_USER = 8
 
 
 class MLPRanker(nn.Module):
-    def __init__(self, tables: nn.Module, width: int) -> None:
+    def __init__(self, tables: nn.Module, width: int, hidden: int = 64) -> None:
         super().__init__()
         self.tables = tables
-        self.head = nn.Sequential(nn.Linear(DENSE_FEATURES + width, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.head = nn.Sequential(nn.Linear(DENSE_FEATURES + width, hidden), nn.ReLU(), nn.Linear(hidden, 1))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         inputs = torch.cat([batch.dense_features, self.tables(batch.sparse_features).values()], dim=1)
@@ -56,7 +57,7 @@ def build_model(w: Workload, device: torch.device | str = "cpu") -> nn.Module:
         model = DLRMTrain(DLRM(tables, DENSE_FEATURES, [512, 256, 64, w.width], [512, 256, 1])).to(device)
         _apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": 0.1})
     else:
-        model = MLPRanker(tables, w.features * w.width).to(device)
+        model = MLPRanker(tables, w.features * w.width, w.hidden).to(device)
         _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": 0.01, "eps": 1e-8})
     return model
 
