@@ -2,7 +2,7 @@
 
 python benchmarks/compile_time.py [--features 8 400]
 
-Each start is a new process. A cold one has empty caches, for our kernels and for Inductor; a restart has the cold one's.
+Each start is a new process. A cold one has empty caches, ours and Inductor's; a restart has those that it left.
 """
 
 import argparse

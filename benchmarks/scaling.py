@@ -1,4 +1,4 @@
-"""How the time and memory of `compile_step` grow with ids, rows, steps and features. Memory is read as Linux reports it.
+"""How the time and memory of `compile_step` grow with ids, rows, steps and features. Needs Linux.
 
 python benchmarks/scaling.py [--only size steps overhead]
 """

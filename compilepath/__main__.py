@@ -2,18 +2,28 @@
 
 import argparse
 
+from compilepath import doctor
 
-def main() -> None:
+
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m compilepath")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="train a small model in one graph, and time it beside stock")
     demo.add_argument("--steps", type=int, default=600)
-    arguments = parser.parse_args()
+    commands.add_parser("doctor", help="check the versions, the compiler and the GPU, and say how to mend them")
+    arguments = parser.parse_args(argv)
+    if arguments.command == "doctor":
+        return doctor.main()
+    if arguments.steps < 1:
+        demo.error("--steps must be 1 or more")
+    if obstacles := doctor.obstacles_to_demo():
+        parser.exit(1, "\n".join(["The demo cannot run:", *map(str, obstacles), ""]))
 
     from compilepath.demo import run
 
     run.main(arguments.steps)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -32,14 +32,15 @@ def test_a_kernel_is_built_once(cache):
     assert library.stat().st_ino == built.st_ino and library.stat().st_mtime_ns == built.st_mtime_ns
 
 
-@pytest.mark.parametrize("damage", ["truncated", "stale"])
+@pytest.mark.parametrize("damage", ["empty", "truncated", "stale"])
 def test_a_damaged_entry_is_rebuilt(cache, damage, tmp_path_factory, monkeypatch):
     build.load(SOURCE % 2)
     (wanted,) = cache.iterdir()
     build.load(SOURCE % 3)
     (other,) = set(cache.iterdir()) - {wanted}
     elsewhere = tmp_path_factory.mktemp("damaged")
-    (elsewhere / wanted.name).write_bytes(wanted.read_bytes()[:4000] if damage == "truncated" else other.read_bytes())
+    contents = {"empty": b"", "truncated": wanted.read_bytes()[:4000], "stale": other.read_bytes()}
+    (elsewhere / wanted.name).write_bytes(contents[damage])
     monkeypatch.setenv("COMPILEPATH_CACHE_DIR", str(elsewhere))
     assert build.load(SOURCE % 2).answer() == 2
 
@@ -54,6 +55,19 @@ def test_an_unusable_cache_folder_warns_and_still_builds(cache, monkeypatch):
     monkeypatch.setenv("COMPILEPATH_CACHE_DIR", os.fspath(cache / "file" / "below"))
     with pytest.warns(compilepath.SlowPathWarning, match="not writable"):
         assert build.load(SOURCE % 5).answer() == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_filled_cache_may_be_read_only(cache, monkeypatch):
+    build.load(SOURCE % 6)
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # permissions do not stop root
+    assert build.load(SOURCE % 6).answer() == 6
+
+
+def test_the_cache_may_be_the_current_folder(cache, monkeypatch):
+    monkeypatch.chdir(cache)
+    monkeypatch.setenv("COMPILEPATH_CACHE_DIR", ".")
+    assert build.load(SOURCE % 7).answer() == 7
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):

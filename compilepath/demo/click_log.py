@@ -1,5 +1,6 @@
 """A seeded, learnable click log. Each user's features are stored once, however many items the user saw."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,22 @@ class Clicks(NamedTuple):
     bags_per_key: list[list[int]]
     inverse: Tensor  # [keys, samples]: the bag of each sample
     labels: Tensor
+
+    def bag_of_each_sample(self) -> Tensor:
+        return bags_across_keys(self.inverse, [count for (count,) in self.bags_per_key])
+
+
+def bags_across_keys(inverse: Tensor, bags_per_key: Sequence[int]) -> Tensor:
+    """`inverse` counts bags within each key. This counts them from the start of the batch."""
+    counts = torch.tensor(bags_per_key, device=inverse.device)
+    return inverse + (counts.cumsum(0) - counts)[:, None]
+
+
+def copy_bags(ids: Tensor, lengths: Tensor, bags: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids and lengths of these bags, in this order."""
+    starts, lengths = (lengths.cumsum(0) - lengths)[bags], lengths[bags]
+    shift = starts - (lengths.cumsum(0) - lengths)
+    return ids[torch.arange(int(lengths.sum()), device=ids.device) + shift.repeat_interleave(lengths)], lengths
 
 
 class ClickLog:

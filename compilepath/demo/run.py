@@ -1,8 +1,10 @@
 """Trains on the click log and reports the loss, the compilation and the speed."""
 
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from compilepath import compile_step
@@ -13,9 +15,12 @@ from compilepath.demo.timing import Contender, take_turns
 _REPORTS = 10
 
 
-def main(steps: int) -> None:
-    from compilepath.demo import dlrm as example
+def _example() -> ModuleType:
+    return importlib.import_module(f"{__package__}.{'dlrm' if importlib.util.find_spec('torchrec') else 'fbgemm'}")
 
+
+def main(steps: int) -> None:
+    example = _example()
     log, model = ClickLog(), example.build()
     print(f"{example.TITLE}: {len(KEYS)} tables, variable batches of changing size, on the CPU")
     step = compile_step(model, example.dense_optimizer(model))
@@ -23,6 +28,7 @@ def main(steps: int) -> None:
     graphs, start = graphs_compiled(), time.perf_counter()
     losses = [float(step(*example.arguments(log.batch(0)))[0])]
     print(f"compiled in {time.perf_counter() - start:.1f} s")
+    print(f"step {1:4d}/{steps}  loss {losses.pop():.4f}")
     for number in range(1, steps):
         losses.append(float(step(*example.arguments(log.batch(number)))[0]))
         if (number + 1) % max(steps // _REPORTS, 1) == 0:

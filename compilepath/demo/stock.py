@@ -12,6 +12,8 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
 from torchrec.distributed.types import ShardingPlan
 
+from compilepath.demo.click_log import bags_across_keys, copy_bags
+
 
 def with_fused_tables(model: nn.Module, device: torch.device) -> Any:
     """Moves the model's tables, weights and all, into FBGEMM's fused ones, spread table by table over the ranks."""
@@ -46,9 +48,6 @@ def with_fused_tables(model: nn.Module, device: torch.device) -> Any:
 def one_bag_per_sample(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     """A variable batch, expanded. On a CPU, stock is often faster on this."""
     keys, inverse = features.inverse_indices()
-    first_bags = torch.tensor(features.lengths_offset_per_key()[:-1], device=inverse.device)
-    bags = (inverse + first_bags[:, None]).flatten()
-    lengths = features.lengths()[bags]
-    shift = features.offsets()[bags] - (lengths.cumsum(0) - lengths)
-    positions = torch.arange(int(lengths.sum()), device=inverse.device) + shift.repeat_interleave(lengths)
-    return KeyedJaggedTensor(keys, features.values()[positions], lengths=lengths)
+    bags = bags_across_keys(inverse, features.stride_per_key())
+    ids, lengths = copy_bags(features.values(), features.lengths(), bags.flatten())
+    return KeyedJaggedTensor(keys, ids, lengths=lengths)

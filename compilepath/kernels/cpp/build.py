@@ -27,16 +27,16 @@ INSTALL_HINT = (
 
 
 def find_compiler() -> str:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
-    for name in names:
-        if path := shutil.which(name):
-            return path
-    raise KernelBuildError(f"compilepath needs a C++ compiler and found no {' or '.join(names)}. {INSTALL_HINT}")
+    """The one that Inductor uses. Accepting any other would only put off the failure."""
+    name = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    if path := shutil.which(name):
+        return path
+    raise KernelBuildError(f"compilepath needs a C++ compiler and found no {name}. {INSTALL_HINT}")
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("COMPILEPATH_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "compilepath"
 
 
@@ -50,10 +50,18 @@ def load(source: str) -> ctypes.CDLL:
     compiler = find_compiler()
     flags, target = _toolchain(compiler)
     key = hashlib.sha256("\0".join([source, target, *flags]).encode()).digest()
-    path = _usable_cache() / f"{key.hex()[:32]}.so"
-    if not _is_whole(path, key):
-        _build(compiler, flags, source, path, key)
-    return ctypes.CDLL(str(path))
+    path = cache_folder() / f"{key.hex()[:32]}.so"
+    if not _is_whole(path, key):  # asked first, so that a filled cache may be read-only
+        path = _usable_cache() / path.name
+        if not _is_whole(path, key):
+            _build(compiler, flags, source, path, key)
+    try:
+        return ctypes.CDLL(str(path.absolute()))
+    except OSError as error:
+        raise KernelBuildError(
+            f"a kernel was built but does not load: {error}. If that folder is mounted noexec, "
+            "set COMPILEPATH_CACHE_DIR to one that is not."
+        ) from error
 
 
 def entry_point(library: ctypes.CDLL, name: str, arguments: int) -> Callable[..., int]:
@@ -117,4 +125,5 @@ def _build(compiler: str, flags: tuple[str, ...], source: str, path: Path, key: 
         digest = hashlib.sha256(key + built.read_bytes()).digest()
         with built.open("ab") as library:
             library.write(digest)
-        os.replace(built, path)
+        if not _is_whole(path, key):  # on NFS, replacing a library kills the hosts that have loaded it
+            os.replace(built, path)

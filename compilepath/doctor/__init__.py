@@ -1,0 +1,19 @@
+"""`python -m compilepath doctor`: what is wrong with this installation, and the command that mends it."""
+
+from compilepath.doctor import libraries, toolchain
+from compilepath.doctor.finding import Finding, Level
+from compilepath.doctor.stack import examine
+
+
+def main() -> int:
+    findings = [*libraries.diagnose(examine()), *toolchain.diagnose()]
+    print(*findings, sep="\n")
+    problems = sum(finding.level is Level.PROBLEM for finding in findings)
+    print(f"\n{problems} problem{'s' * (problems > 1)} to mend." if problems else "\ncompilepath can run here.")
+    return int(problems > 0)
+
+
+def obstacles_to_demo() -> list[Finding]:
+    stack = examine()
+    findings = [*libraries.diagnose(stack, needs_fbgemm=True), *toolchain.diagnose()]
+    return [finding for finding in findings if finding.level is Level.PROBLEM]
