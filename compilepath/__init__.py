@@ -1,8 +1,10 @@
 """A `torch.compile` plugin that trains recommendation models in one graph."""
 
+from compilepath import testing
 from compilepath.errors import InvalidBatchError, SlowPathWarning
+from compilepath.explain import explain
 from compilepath.export import export
 from compilepath.step import compile_step
 from compilepath.wrapper import compile
 
-__all__ = ["InvalidBatchError", "SlowPathWarning", "compile", "compile_step", "export"]
+__all__ = ["InvalidBatchError", "SlowPathWarning", "compile", "compile_step", "explain", "export", "testing"]

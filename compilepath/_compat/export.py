@@ -211,6 +211,11 @@ def compile_package(module: nn.Module, example: Sequence[Tensor], path: str, met
         require("torch._inductor.package:package_aoti")(path, files)
 
 
+def load_package(path: str) -> Any:
+    require("torch._inductor.codecache")  # the loader uses it without importing it
+    return require("torch._inductor:aoti_load_package")(path)
+
+
 @contextmanager
 def _gathering_in_aten() -> Iterator[None]:
     """Inductor's vectorised gather took 140 µs for DLRM's interactions at 256 samples, and ATen's 40 µs."""

@@ -56,7 +56,7 @@ class Arguments:
             return _TensorForm(name, value)
         if isinstance(value, _CONSTANTS):
             return _ConstantForm(name, value)
-        members = _members(value)
+        members = members_of(value)
         if members is None:
             raise ExportError(f"argument {name} is a {type(value).__name__}, which cannot be turned into dense tensors")
         labels = getattr(value, "_fields", members) if isinstance(value, tuple) else members
@@ -96,19 +96,19 @@ class _ContainerForm:
     def __init__(self, name: str, example: Any, forms: dict[Any, Form]) -> None:
         self.name, self.forms = name, forms
         self.fields = [field for form in forms.values() for field in form.fields]
-        self.shell = _refilled(example, dict.fromkeys(forms))
+        self.shell = refilled(example, dict.fromkeys(forms))
 
     def flatten(self, value: Any) -> list[Any]:
-        members = _members(value)
+        members = members_of(value)
         if members is None or members.keys() != self.forms.keys():
             raise InvalidBatchError(f"{self.name} must be a {type(self.shell).__name__} with {list(self.forms)}")
         return [tensor for key, form in self.forms.items() for tensor in form.flatten(members[key])]
 
     def rebuild(self, tensors: Iterator[Tensor]) -> Any:
-        return _refilled(self.shell, {key: form.rebuild(tensors) for key, form in self.forms.items()})
+        return refilled(self.shell, {key: form.rebuild(tensors) for key, form in self.forms.items()})
 
 
-def _members(value: Any) -> dict[Any, Any] | None:
+def members_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, dict):
@@ -122,7 +122,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
     return {name: getattr(value, name) for name in (*names, *getattr(value, "__dict__", ()))} or None
 
 
-def _refilled(container: Any, members: dict[Any, Any]) -> Any:
+def refilled(container: Any, members: dict[Any, Any]) -> Any:
     if isinstance(container, list | tuple):
         return getattr(type(container), "_make", type(container))(members.values())
     result = copy.copy(container)

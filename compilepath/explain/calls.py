@@ -1,0 +1,70 @@
+"""Turns what the user gave as `batches` into the arguments of calls."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from compilepath.adapters.inputs import varying_dims
+
+Arguments = tuple[Any, ...]
+
+
+class Target:
+    """A model, and how it is called."""
+
+    def __init__(self, model: Any, loss_fn: Callable[..., Any] | None) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.owner = getattr(model, "__self__", model)
+        try:
+            signature = inspect.signature(loss_fn or (model.forward if isinstance(model, nn.Module) else model))
+            self._parameters = list(signature.parameters.values())[loss_fn is not None :]
+        except (TypeError, ValueError):
+            self._parameters = []
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        model, loss_fn = self.model, self.loss_fn
+        return model if loss_fn is None else lambda *args: loss_fn(model, *args)
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        return list(self.owner.named_modules()) if isinstance(self.owner, nn.Module) else []
+
+    def argument_name(self, position: int) -> str:
+        named = [each.name for each in self._parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return named[position] if position < len(named) else f"args[{position}]"
+
+    def is_one_batch(self, batches: Any) -> bool:
+        """A list, a loader or an iterator holds several. A tuple is one call's arguments, if the model can take it."""
+        if type(batches) is tuple:
+            return self._takes(len(batches))
+        record = isinstance(batches, Tensor | Mapping | tuple) or is_dataclass(batches)
+        return record or not isinstance(batches, Iterable)
+
+    def calls(self, batches: Any) -> list[Arguments]:
+        calls = [self._arguments(batch) for batch in ([batches] if self.is_one_batch(batches) else batches)]
+        if not calls:
+            raise ValueError("batches is empty: give at least one")
+        return calls
+
+    def _arguments(self, batch: Any) -> Arguments:
+        if type(batch) is tuple:
+            return batch if self._takes(len(batch)) or not self._takes(1) else (batch,)
+        # A DataLoader collates a tuple into a list.
+        return tuple(batch) if isinstance(batch, list | tuple) and not self._takes(1) else (batch,)
+
+    def _takes(self, count: int) -> bool:
+        try:
+            inspect.Signature(self._parameters).bind(*range(count))
+        except TypeError:
+            return not self._parameters
+        return True
+
+
+def copied(arguments: Arguments) -> Arguments:
+    """A model may write to its batch, and TorchRec's getters cache on it, which changes what later graphs guard."""
+    computed = {id(t): t.detach().clone().requires_grad_() for t, _ in varying_dims(arguments) if not t.is_leaf}
+    return copy.deepcopy(arguments, computed)

@@ -1,0 +1,84 @@
+"""Turns Dynamo's account of breaks and recompiles into the user's line and a remedy."""
+
+import re
+from collections.abc import Sequence
+from traceback import FrameSummary
+
+from compilepath._compat.observe import Compilation, Refusal
+from compilepath.explain.calls import Target
+from compilepath.explain.places import locate, spell
+from compilepath.explain.report import Break, Fallback, Recompile
+
+# The first pattern that matches gives the remedy.
+_BREAK_REMEDIES = {
+    r"runs its own forward": "Remove that cause, and the module's lookups join the graph.",
+    r"[Dd]ata.dependent (branch|assert)|Could not guard on data-dependent": (
+        "Compute both sides and choose with torch.where, or use torch.cond; do not branch on a tensor's contents."
+    ),
+    r"Tensor\.(item|tolist|numpy)": "Keep the value in a tensor, or return it and read it after the call.",
+    r"[Dd]ynamic shape operator|[Dd]ata.dependent operator": (
+        "Keep the size fixed: mask with torch.where in place of selecting elements."
+    ),
+    r"`print`|builtin print|[Ll]ogg(er|ing)": "Print or log outside the model, from what it returns.",
+    r"recompile limit|fullgraph=True": "Remove the cause of the recompiles.",
+    r"(compiler|_dynamo)\.disable": "Remove torch.compiler.disable, or call that function outside the model.",
+    r"graph_break": "Remove the explicit graph break.",
+}
+_RECOMPILE_REMEDIES = {
+    r"dtype mismatch": "Convert that tensor to one type in the loader.",
+    r"stride mismatch|\.stride\(\d+\)|storage_offset": "Make that tensor contiguous in the loader.",
+    r"rank mismatch": "Give that tensor the same number of dimensions in every batch.",
+    r"requires_grad|dispatch key": "Make every batch's tensors the same way: one device, one requires_grad, one mode.",
+    r"GLOBAL_STATE|\.training\b": "None is needed: each mode, such as evaluation or autocast, is compiled once.",
+    r"stride_per_key_per_rank|inverse_indices\S* is": "None is needed: fixed and variable batches have a graph each.",
+    r"\.size\(\d+\) (!= 1|== 1|> 1|>= 2)$|^2 <= |size mismatch.*(expected|actual) 1\b": (
+        "None is needed: a size of one, such as a batch of one sample, is compiled once on its own."
+    ),
+    r"size mismatch at index 0|^\S+\.size\(\d+\) == \d+$": (
+        "The graph fixed this size. Do not loop over a batch, or meet it with a constant or the result of a break."
+    ),
+    r"size mismatch": "This size has now become a symbol. torch._dynamo.mark_dynamic spares the first compilation.",
+    r"\.size\(\d+\)": "The code branches on a size. Make both sides one computation, or accept a graph for each.",
+    r"len\(|KeyError|keys|is (not )?None|check_type_id|Duplicate|duplicate": (
+        "Give every batch the same structure: the same keys, fields and types, in the same order."
+    ),
+    r"": "A Python value changed. Keep it in a tensor, such as a buffer, and change that in place.",
+}
+
+
+def breaks(refusals: Sequence[Refusal]) -> tuple[Break, ...]:
+    """Each frame above a break meets it again, so only the first report of a line counts."""
+    found: dict[object, Break] = {}
+    for refusal in refusals:
+        where, reason = locate(refusal.stack), refusal.kind
+        if own := re.search(r"User-inserted graph break\. Message: (.+)", refusal.explanation):
+            reason = own[1] if own[1] != "None" else reason
+        elif refusal.explanation:
+            reason = f"{reason}: {refusal.explanation}"
+        fallback = refusal.hints[0] if refusal.hints else "Move this step out of the model, or write it in torch."
+        remedy = _choose(_BREAK_REMEDIES, f"{reason} {refusal.context}") or fallback
+        found.setdefault(where or reason, Break(reason, where, remedy))
+    return tuple(found.values())
+
+
+def recompile(batch: int, compilations: Sequence[Compilation], target: Target) -> Recompile:
+    """Why a batch that was not the first had to be compiled."""
+    code, guard, stack = next((each for each in compilations if each.failed_guard), compilations[0])
+    if not guard:
+        where = locate([FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)])
+        reason = "it reached code that no earlier batch had"
+        return Recompile(batch, reason, where, "Remove the graph break ahead of that code.")
+    condition, _, comment = guard.partition("  # ")
+    condition = spell(re.sub(r"\(HINT: .*", "", condition).strip(), target)
+    where = locate(stack) or (comment.removesuffix(" ()").strip() if re.match(r"\S+:\d+", comment) else "")
+    reason = condition if "mismatch" in condition or "changed" in condition else f"{condition} no longer holds"
+    return Recompile(batch, reason, where, _choose(_RECOMPILE_REMEDIES, condition))
+
+
+def failure(graph: int, error: Exception) -> Fallback:
+    reason = f"it cannot be compiled. {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return Fallback(f"graph {graph}", reason, "Wrap the module that does this in torch.compiler.disable.")
+
+
+def _choose(remedies: dict[str, str], text: str) -> str:
+    return next((remedy for pattern, remedy in remedies.items() if re.search(pattern, text)), "")

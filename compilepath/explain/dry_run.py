@@ -1,0 +1,123 @@
+"""`compilepath.explain`: runs the forward pass as the other entry points would, and reports what happened."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+from torch.optim import Optimizer
+
+from compilepath import adapters
+from compilepath._compat import observe
+from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath.errors import SlowPathWarning
+from compilepath.explain import causes, symbols
+from compilepath.explain.calls import Arguments, Target, copied
+from compilepath.explain.modules import lookup_of, unadapted
+from compilepath.explain.places import locate
+from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
+from compilepath.explain.snapshot import restored
+from compilepath.explain.tables import Routes, Uses
+from compilepath.export.replica import unwrap
+from compilepath.graph.entry import Entry
+from compilepath.graph.rewrites import with_rewrites
+from compilepath.kernels.select import check_choice
+
+Optimizers = Optimizer | Iterable[Optimizer] | None
+
+
+def explain(
+    model: Any,
+    batches: Any,
+    optimizer: Optimizers = None,
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    kernels: str = "auto",
+) -> Explanation:
+    """The graphs, breaks, recompiles, symbols and table updates that these batches lead to. Print the result.
+
+    `batches` is one batch or several; a tuple holds a call's arguments. With `optimizer` the report is for
+    `compile_step`, and otherwise for `compile`. Nothing is trained, and the model is left as it is.
+    """
+    target, optimizers = Target(unwrap(model), loss_fn), listed(optimizer)
+    calls, backend = target.calls(batches), _Recorder(target, check_choice(kernels))
+    with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
+        # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
+        entry = Entry(target.function, backend, fullgraph=optimizers is not None)
+
+        def run(arguments: Arguments) -> None:
+            nonlocal entry
+            backend.batch += 1
+            try:
+                entry(*copied(arguments))
+            except NOT_ONE_GRAPH:
+                entry = Entry(target.function, backend, fullgraph=False)
+                entry(*copied(arguments))
+
+        recompiles = find_recompiles(run, calls, events, target)
+        routes = Routes(target.named_modules(), optimizers, backend.uses)
+        tables = tuple(routes.tables())
+        fallbacks = (*backend.failures, *unadapted(target.named_modules(), kernels), *routes.fallbacks())
+    recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
+    return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.refusals), recompiles, tables, fallbacks)
+
+
+def listed(optimizer: Any) -> list[Optimizer] | None:
+    optimizers = None if optimizer is None else [optimizer] if hasattr(optimizer, "step") else list(optimizer)
+    if not all(hasattr(each, "step") for each in optimizers or ()):
+        raise TypeError("optimizer must be an optimizer, a list of them, or None")
+    return optimizers
+
+
+@contextmanager
+def observed(target: Target, kernels: str) -> Iterator[observe.Events]:
+    """The report stands in for the warnings about slow routes, which the user's own run must still give."""
+    adapters.install()
+    lookups = [lookup for _, module in target.named_modules() if (lookup := lookup_of(module, kernels))]
+    unexplained = [lookup for lookup in lookups if not lookup.explained]
+    try:
+        with warnings.catch_warnings(), observe.observing(locate) as events:
+            warnings.simplefilter("ignore", SlowPathWarning)
+            yield events
+    finally:
+        for lookup in unexplained:
+            lookup.explained = False
+
+
+def find_recompiles(
+    run: Callable[[Arguments], object], calls: Sequence[Arguments], events: observe.Events, target: Target
+) -> tuple[Recompile, ...]:
+    found = []
+    for number, arguments in enumerate(calls):
+        events.compilations.clear()
+        run(arguments)
+        if number and events.compilations:
+            found.append(causes.recompile(number, events.compilations, target))
+    return tuple(found)
+
+
+class _Recorder:
+    """A backend that notes each graph, and runs it without Inductor."""
+
+    def __init__(self, target: Target, kernels: str) -> None:
+        self.compilepath_kernels, self._target = kernels, target
+        self.batch = -1
+        self.graphs: list[Graph] = []
+        self.failures: list[Fallback] = []
+        self.uses = Uses()
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return with_rewrites(graph, inputs, self.compilepath_kernels, self._compile)
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.uses.add(graph, inputs)
+        try:
+            compiled = observe.compile_without_inductor(graph, inputs)
+        except Exception as error:  # the rest of the report helps to find the part at fault
+            compiled = graph.forward
+            self.failures.append(causes.failure(len(self.graphs), error))
+        operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
+        self.graphs.append(Graph(self.batch, operations, *symbols.describe(graph, self._target)))
+        return compiled

@@ -1,0 +1,207 @@
+"""The assertions."""
+
+import copy
+import random
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from compilepath._compat.export import load_package
+from compilepath._compat.modules import attached_optimizers
+from compilepath.adapters.export.errors import ExportError
+from compilepath.explain import Explanation, explain
+from compilepath.explain.calls import Target, copied
+from compilepath.explain.dry_run import Optimizers, find_recompiles, listed, observed
+from compilepath.explain.snapshot import restored
+from compilepath.export import export
+from compilepath.export.outputs import plain_output
+from compilepath.export.replica import unwrap
+from compilepath.graph.gradients import loss_in
+from compilepath.step import compile_step
+from compilepath.testing.awkward import derive
+from compilepath.testing.redraw import Example
+from compilepath.wrapper import compile
+
+LossFn = Callable[..., Any] | None
+
+
+def assert_one_graph(
+    model: Any, batches: Any, optimizer: Optimizers = None, *, loss_fn: LossFn = None, kernels: str = "auto"
+) -> None:
+    """The forward pass has no graph break. With `optimizer`, the whole step is one graph."""
+    __tracebackhide__ = True
+    case = _Case(model, batches, optimizer, loss_fn, kernels)
+    report = case.explain()
+    if report.breaks or not report.graphs or any(each.subject.startswith("graph ") for each in report.fallbacks):
+        case.fail("the model does not trace into one graph", report)
+    if any(fallback.subject == "step" for fallback in report.fallbacks):
+        case.fail("the training step is not one graph", report)
+
+
+def assert_no_recompiles(
+    model: Any, batches: Any, optimizer: Optimizers = None, *, loss_fn: LossFn = None, kernels: str = "auto"
+) -> None:
+    """The first batch's compilation serves the others, under `compile`, or with `optimizer`, under `compile_step`.
+
+    Batches of one sample may have one more between them.
+    """
+    __tracebackhide__ = True
+    case = _Case(model, batches, optimizer, loss_fn, kernels)
+    target = case.target
+    with restored(target.owner, case.optimizers), observed(target, kernels) as events:
+        if case.optimizers is None:
+            compiled = compile(target.function, kernels=kernels)
+        else:
+            compiled = compile_step(target.model, case.optimizers, loss_fn=loss_fn, kernels=kernels)
+        recompiles = find_recompiles(lambda arguments: compiled(*copied(arguments)), case.calls, events, target)
+    single = [Example(target, arguments).samples == 1 for arguments in case.calls]
+    excused = next((number for number, each in enumerate(single) if each != single[0]), None)
+    if unexpected := [case.names[each.batch] for each in recompiles if each.batch != excused]:
+        case.fail(f"the model recompiles on {', '.join(unexpected)}", replace(case.explain(), recompiles=recompiles))
+
+
+def assert_matches_eager(
+    model: Any,
+    batches: Any,
+    optimizer: Optimizers = None,
+    *,
+    loss_fn: LossFn = None,
+    kernels: str = "auto",
+    rtol: float = 1e-3,
+    atol: float = 1e-4,
+) -> None:
+    """`compile_step` gives eager's loss on each batch, and ends with its weights, buffers and optimizer state.
+
+    Without `optimizer`, plain SGD trains the parameters that have no in-backward optimizer.
+    """
+    __tracebackhide__ = True
+    if optimizer is None:
+        free = [each for each in model.parameters() if each.requires_grad and not attached_optimizers(each)]
+        optimizer = [torch.optim.SGD(free, lr=0.01)] if free else []
+    case = _Case(model, batches, optimizer, loss_fn, kernels)
+    target, optimizers = case.target, case.optimizers or []
+
+    def eager_step(*arguments: Any) -> Any:
+        for each in optimizers:
+            each.zero_grad()
+        output = target.function(*arguments)
+        if (loss := loss_in(output)) is None or loss.numel() != 1:
+            raise ValueError("the model's output, or its first element, must be the loss; otherwise pass loss_fn")
+        loss.backward()
+        for each in optimizers:
+            each.step()
+        return output
+
+    def train(step: Callable[..., Any]) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for number, (name, arguments) in enumerate(zip(case.names, case.calls)):
+            torch.manual_seed(number)
+            random.seed(number)
+            results[f"the loss on {name}"] = loss_in(step(*copied(arguments))).detach().clone()  # type: ignore[union-attr]
+        return results | _training_state(target, optimizers)
+
+    with restored(target.owner, optimizers):
+        expected = train(eager_step)
+    if not all(loss.isfinite() for loss in list(expected.values())[: len(case.calls)]):
+        raise ValueError("the loss is not finite in eager, so there is nothing to compare")
+    with restored(target.owner, optimizers), observed(target, kernels):
+        actual = train(compile_step(target.model, optimizers, loss_fn=loss_fn, kernels=kernels))
+    for name in {**expected, **actual}:
+        if difference := _difference(actual.get(name), expected.get(name), rtol, atol):
+            case.fail(f"{name} differs from eager's. {difference}")
+
+
+def assert_export_round_trips(
+    model: Any, batches: Any, *, package: bool = False, rtol: float = 1e-3, atol: float = 1e-4
+) -> None:
+    """Exported from the first batch, saved and loaded, the program gives the model's output in evaluation mode on
+    every batch. With `package`, so does the AOTInductor package."""
+    __tracebackhide__ = True
+    with _evaluating(unwrap(model)), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        case = _Case(model, batches, None, None, "auto")
+        try:
+            exported = export(model, case.calls[0])
+        except ExportError as error:
+            case.fail(f"the model does not export: {error}")
+        exported.save(Path(folder, "program.pt2"))
+        files = {"saved program": torch.export.load(Path(folder, "program.pt2")).module()}
+        if package:
+            exported.package(Path(folder, "package.pt2"))
+            files["package"] = load_package(str(Path(folder, "package.pt2")))
+        for name, arguments in zip(case.names, case.calls):
+            expected = plain_output(case.target.model(*copied(arguments)))
+            for kind, run in files.items():
+                try:
+                    actual = run(*exported.flatten(*copied(arguments)))
+                except (RuntimeError, AssertionError) as error:
+                    case.fail(f"the {kind} rejects {name}: {error}")
+                if difference := _difference(actual, expected, rtol, atol):
+                    case.fail(f"the {kind} differs from the model on {name}. {difference}")
+
+
+class _Case:
+    def __init__(self, model: Any, batches: Any, optimizer: Optimizers, loss_fn: LossFn, kernels: str) -> None:
+        self.target, self.optimizers, self._kernels = Target(unwrap(model), loss_fn), listed(optimizer), kernels
+        self.calls = self.target.calls(batches)
+        self.names = [f"batch {number}" for number in range(len(self.calls))]
+        if self.target.is_one_batch(batches):
+            derived = derive(self.target, self.calls[0])
+            self.calls = list(derived.values())
+            self.names = [f"batch {number} ({name})" for number, name in enumerate(derived)]
+
+    def explain(self) -> Explanation:
+        target = self.target
+        return explain(target.model, self.calls, self.optimizers, loss_fn=target.loss_fn, kernels=self._kernels)
+
+    def fail(self, message: str, report: Explanation | None = None) -> NoReturn:
+        __tracebackhide__ = True
+        try:
+            diagnosis = str(report or self.explain())
+        except Exception as error:  # the first failure is the one to report
+            diagnosis = f"explain failed too, with {type(error).__name__}: {error}"
+        raise AssertionError(f"{message}\n\n{diagnosis}")
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    owner = getattr(model, "__self__", model)
+    with restored(owner, optimizer_state=False):
+        if isinstance(owner, torch.nn.Module):
+            owner.eval()
+        yield
+
+
+def _training_state(target: Target, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+    state = {repr(name): value for name, value in target.owner.state_dict().items()}
+    for name, parameter in target.owner.named_parameters():
+        for optimizer in (*optimizers, *attached_optimizers(parameter)):
+            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items():
+                state[f"{type(optimizer).__name__}'s {key!r} for {name!r}"] = value
+    return {name: each.clone() if isinstance(each, Tensor) else copy.deepcopy(each) for name, each in state.items()}
+
+
+def _difference(actual: Any, expected: Any, rtol: float, atol: float) -> str:
+    if isinstance(expected, Mapping | list | tuple) or isinstance(actual, Mapping | list | tuple):
+        ours, theirs = (dict(enumerate(v)) if isinstance(v, list | tuple) else v for v in (actual, expected))
+        if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping) and ours.keys() == theirs.keys()):
+            return "The two differ in structure."
+        found = ((key, _difference(ours[key], theirs[key], rtol, atol)) for key in theirs)
+        return next((f"[{key!r}]: {difference}" for key, difference in found if difference), "")
+    if not isinstance(expected, Tensor | float) or not isinstance(actual, Tensor | float):
+        return "" if type(actual) is type(expected) and actual == expected else f"{actual!r} is not {expected!r}."
+    # Half-precision results differ by their last bit wherever the order of a sum does.
+    coarse = isinstance(expected, Tensor) and expected.is_floating_point()
+    rtol = max(rtol, 2 * torch.finfo(expected.dtype).eps) if coarse else rtol  # type: ignore[union-attr]
+    exact = isinstance(expected, Tensor) and not (expected.is_floating_point() or expected.is_complex())
+    try:
+        torch.testing.assert_close(actual, expected, rtol=rtol * (not exact), atol=atol * (not exact), equal_nan=True)
+    except (AssertionError, TypeError) as error:
+        return " ".join(str(error).split())
+    return ""
