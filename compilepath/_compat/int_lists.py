@@ -49,7 +49,7 @@ def _as_tensor(context: Any) -> None:
     output, variable = translator.output, translator.symbolic_locals["rows"].realize()
     source = variable.source
     if source is None or any(
-        output.side_effects.is_modified(each) for each in (variable, *variable.items) if each.is_realized()
+        output.side_effects.is_modified(each.realize()) for each in (variable, *variable.items) if each.is_realized()
     ):
         return
     rows = output.resolve_source_value(source) if hasattr(output, "resolve_source_value") else _evaluate(output, source)

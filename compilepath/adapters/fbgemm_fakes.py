@@ -1,1 +1,47 @@
-def install() -> None: ...
+"""Fake kernels for the operators on TorchRec's training path that FBGEMM ships without one.
+
+Its table lookups get none, on purpose. Their backward passes write through arguments that not every schema declares,
+so any compiler that could trace them might drop an update. `ops.fbgemm` wraps them instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilepath._compat.operators import has_fake_kernel
+from compilepath._compat.shapes import new_size
+
+_library = torch.library.Library("fbgemm", "FRAGMENT")
+
+
+def _same_shape(pooled: Tensor, *offsets_and_orders: Tensor) -> Tensor:
+    return pooled.new_empty(pooled.shape)
+
+
+def _jagged_unique_indices(sizes: Tensor, size_offsets: Tensor, offsets: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+    bounds = offsets.size(0)
+    inverse = ids.new_empty(ids.shape, dtype=torch.int64)
+    return offsets.new_empty(bounds - 1), offsets.new_empty(bounds), ids.new_empty(new_size()), inverse
+
+
+def _unique_with_inverse(ids: Tensor, _: int, counts: bool, inverse: bool = False) -> tuple[Tensor | None, ...]:
+    """The results keep the input's size, and the second says how much of them is used."""
+    optional = (ids.new_empty(ids.shape, dtype=torch.int32) if wanted else None for wanted in (counts, inverse))
+    return ids.new_empty(ids.shape), ids.new_empty(1, dtype=torch.int32), *optional
+
+
+FAKES: dict[str, Callable[..., Any]] = {
+    "permute_pooled_embs_split": _same_shape,
+    "permute_pooled_embs_auto_grad_split": _same_shape,
+    "jagged_unique_indices": _jagged_unique_indices,
+    "get_unique_indices": lambda *arguments: _unique_with_inverse(*arguments)[:3],
+    "get_unique_indices_with_inverse": _unique_with_inverse,
+}
+
+
+def install() -> None:
+    for name, fake in FAKES.items():
+        if hasattr(torch.ops.fbgemm, name) and not has_fake_kernel(f"fbgemm::{name}"):
+            torch.library.register_fake(f"fbgemm::{name}", fake, lib=_library)

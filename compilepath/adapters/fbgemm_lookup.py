@@ -76,6 +76,8 @@ class SplitLookup(_FlatLookup):
 
     def read(self, module: Any, watch: Watch) -> TableSet:
         settings = watch.value(_settings, _Weak(module))
+        if obstacle := _needs_own_forward(module):
+            raise Unfusable(obstacle)
         place = "host" if module.use_cpu else "dev"
         weights, *state = [
             watch.item(tensor_holder(module, name), name)
@@ -128,7 +130,13 @@ class SplitLookup(_FlatLookup):
         sizes = None if bags_per_key is None else bags_per_key.tolist()
         # The backward node keeps the batch, and a graph reuses its buffers. Not `module(...)`: hooks have run.
         batch = (ids.clone(), offsets.clone(), weights, wanted, sizes)
-        return SplitTableBatchedEmbeddingBagsCodegen.forward(self.module(), *batch)
+        module: Any = self.module()
+        # The module's own mode has had its say, and checking again in that mode would reset its count of warnings.
+        mode, module.bounds_check_mode_int = module.bounds_check_mode_int, BoundsCheckMode.IGNORE.value
+        try:
+            return SplitTableBatchedEmbeddingBagsCodegen.forward(module, *batch)
+        finally:
+            module.bounds_check_mode_int = mode
 
 
 class _Weak:
@@ -141,6 +149,16 @@ class _Weak:
 def _settings(weak: _Weak) -> tuple[Any, ...]:
     module: Any = weak.module()
     return module.optimizer_args, module.bounds_check_mode_int, id(module.learning_rate_tensor)
+
+
+def _needs_own_forward(module: Any) -> str:
+    if getattr(module, "use_writeback_bwd_prehook", False):
+        return "its write-back hook needs the batch that its forward stores"
+    if type(module).prepare_inputs is not SplitTableBatchedEmbeddingBagsCodegen.prepare_inputs:
+        return "it overrides prepare_inputs"
+    if not SparseType.from_int(module.output_dtype).is_float():
+        return "its output is quantized"
+    return ""
 
 
 def _beyond_our_kernels(module: Any) -> str:

@@ -11,13 +11,12 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
-from compilepath._compat.int_lists import as_tensor
 from compilepath._compat.tracing import fresh_number
 from compilepath.adapters import shim
 from compilepath.adapters.fbgemm_lookup import DenseLookup, SplitLookup
 from compilepath.adapters.module_lookup import Lookups
-from compilepath.adapters.traced import constant_token, form_of, handle_of, run_eagerly
-from compilepath.ops.fbgemm import fbgemm_tables, mend_bags
+from compilepath.adapters.traced import constant_token, form_of, handle_of, run_eagerly, strides_tensor
+from compilepath.ops.fbgemm import ORDERED_SITES, fbgemm_tables, mend_bags
 from compilepath.ops.jagged import exclusive_sums, read_size, segment_of_each
 from compilepath.ops.lookup import check_bags, pool
 
@@ -41,7 +40,7 @@ def _forward(
         )
     widths, pooled, dtype, mends, uses_fbgemm = form.details
     assert pooled or sizes is None, "FBGEMM has no variable batch without pooling"
-    handle, strides = handle_of(module, form), None if sizes is None else as_tensor(sizes)
+    handle, strides = handle_of(module, form), None if sizes is None else strides_tensor(sizes)
     ids, weights = indices, weights if pooled else None
     if mends:
         ids, offsets = mend_bags(handle.detach(), ids, offsets, strides)
@@ -73,7 +72,11 @@ def _forward(
     elif strides is not None:
         slots, features = _slots_by_rank(slots, strides, widths), _repeated(form.features, strides.size(1))
     flat = [size[0] * size[1]] if not pooled else size
-    return pool(handle, ids, starts, slots, weights, None, features, flat, fresh_number()).view(size).to(dtype)
+    return (
+        pool(handle, ids, starts, slots, weights, None, features, flat, ORDERED_SITES + fresh_number())
+        .view(size)
+        .to(dtype)
+    )
 
 
 @torch.compiler.assume_constant_result

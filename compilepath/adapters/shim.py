@@ -10,6 +10,8 @@ import torch
 
 from compilepath._compat.tracing import active_backend, untraced
 
+REDIRECTED: dict[type, set[str]] = {}  # each adapted class, with the methods that have a stand-in
+
 
 @torch.compiler.assume_constant_result
 def tracing_kernels() -> str | None:
@@ -19,14 +21,26 @@ def tracing_kernels() -> str | None:
     return default and (keywords.get("options") or {}).get("kernels", default)
 
 
-def redirect(cls: type, name: str, traced: Callable[..., Any]) -> None:
-    """`traced(original, ...)` runs in place of the method. Eager code and other backends get the original."""
+@untraced
+def _whole_or_original(traced: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Dynamo inlines this. After a graph break inside `traced` it runs as it stands, so no half of `traced` does."""
+    if torch.compiler.is_dynamo_compiling():
+        return traced(original, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def redirect(cls: type, name: str, traced: Callable[..., Any], when: Callable[[Any], bool] | None = None) -> None:
+    """`traced(original, ...)` runs in place of the method. Eager code and other backends get the original.
+
+    For an instance that `when` rejects, Dynamo traces the original.
+    """
     original, is_static = getattr(cls, name), isinstance(inspect.getattr_static(cls, name), staticmethod)
-    is_tracing, is_ours = torch.compiler.is_dynamo_compiling, tracing_kernels
+    is_tracing, is_ours, run = torch.compiler.is_dynamo_compiling, tracing_kernels, _whole_or_original
+    REDIRECTED.setdefault(cls, set()).add(name)
 
     def shim(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() and is_ours():
-            return traced(original, *args, **kwargs)
+        if is_tracing() and is_ours() and (when is None or when(args[0])):
+            return run(traced, original, *args, **kwargs)
         return original(*args, **kwargs)
 
     # TorchScript reads the original's source but looks names up in the shim's globals, so they must be the same.

@@ -14,12 +14,13 @@ from torch.nn import functional
 from compilepath._compat.watch import Watch
 from compilepath.adapters.module_lookup import ModuleLookup, read_weight
 from compilepath.kernels.tables import TableSet
-from compilepath.ops.jagged import segment_of_each
+from compilepath.ops.jagged import exclusive_sums, segment_of_each
 from compilepath.ops.library import define_composite
 from compilepath.ops.lookup import check_bags, pool
 from compilepath.sparse.keys import KeyOrder
 from compilepath.sparse.layout import Feature, Layout, Table
 
+_LOOKUPS = (functional.embedding, functional.embedding_bag)
 _KEY = "input"
 _SUM, _MEAN = 0, 1  # the layout's features
 _TOKEN = KeyOrder.of([_KEY]).pin()
@@ -55,13 +56,17 @@ class _Lookups(dict[tuple[str, bool], WeightLookup]):
         return dict, ()
 
 
-def arguments_of(node: fx.Node) -> dict[str, Any] | None:
-    """By name, if the node is a lookup that our kernels can stand in for."""
-    if node.target not in (functional.embedding, functional.embedding_bag):
-        return None
+def _bound(node: fx.Node) -> dict[str, Any]:
     bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
     bound.apply_defaults()
-    given = bound.arguments
+    return bound.arguments
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any] | None:
+    """By name, if the node is a lookup that our kernels can stand in for."""
+    if node.target not in _LOOKUPS:
+        return None
+    given = _bound(node)
     plain = (
         given["max_norm"] is None and not given["scale_grad_by_freq"] and not isinstance(given["padding_idx"], fx.Node)
     )
@@ -70,6 +75,16 @@ def arguments_of(node: fx.Node) -> dict[str, Any] | None:
         well_formed = ids.dim() == (2 if given["offsets"] is None else 1) and not ids.is_nested
         plain = plain and well_formed and (given["per_sample_weights"] is None or given["mode"] == "sum")
     return given if plain and ids.dtype in (torch.int32, torch.int64) else None
+
+
+def densify_if_tied(weight: fx.Node) -> None:
+    """A weight that the loss also reads directly ends up with a dense gradient, so its lookups may give one too."""
+    lookups = {user: _bound(user) for user in weight.users if user.target in _LOOKUPS}
+    results = [user.meta.get("example_value") for user in weight.users if user not in lookups]
+    if any(isinstance(result, Tensor) and result.requires_grad for result in results):
+        for user, given in lookups.items():
+            if given["weight"] is weight:
+                user.args, user.kwargs = (), {**given, "sparse": False}
 
 
 def replacement(node: fx.Node, weight: Tensor, site: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -113,10 +128,7 @@ def _bag(handle: Tensor, trainable: bool, ids: Tensor, width: int, dtype: torch.
     if offsets is None:
         lengths = ids.new_full(ids.shape[:1], ids.size(1))
     else:
-        lengths = (offsets if include_last_offset else functional.pad(offsets, (0, 1), value=0)).diff()
-        if not include_last_offset:
-            is_last = torch.arange(lengths.size(0), device=ids.device) == lengths.size(0) - 1
-            lengths = lengths + is_last * ids.numel()
+        lengths = (offsets if include_last_offset else torch.cat([offsets, offsets.new_full((1,), ids.numel())])).diff()
     ids, weights = ids.reshape(-1), None if weights is None else weights.reshape(-1)
     handle, kept = handle if trainable else handle.detach(), ids != padding
     if mode == "max":
@@ -125,7 +137,7 @@ def _bag(handle: Tensor, trainable: bool, ids: Tensor, width: int, dtype: torch.
         return _pooled(handle, ids, lengths, weights, _MEAN if mode == "mean" else _SUM, width, site)[0].to(dtype)
     sums, starts = _pooled(handle, ids, lengths, kept.float() if weights is None else weights * kept, _SUM, width, site)
     if mode == "mean":
-        sums = sums / functional.pad(kept.cumsum(0), (1, 0))[starts].diff().clamp(min=1)[:, None]
+        sums = sums / exclusive_sums(kept)[starts].diff().clamp(min=1)[:, None]
     return sums.to(dtype)
 
 
@@ -140,7 +152,7 @@ def _largest(handle: Tensor, ids: Tensor, lengths: Tensor, kept: Tensor, width: 
     wins = kept[:, None] & ((values == largest.gather(0, bag)) | values.isnan())
     places = torch.where(wins, torch.arange(count, device=ids.device)[:, None], count)
     first = places.new_full((bags, width), count).scatter_reduce(0, bag, places, "amin")
-    return functional.pad(rows, (0, 0, 0, 1)).gather(0, first)
+    return torch.cat([rows, rows.new_zeros(1, width)]).gather(0, first)
 
 
 _SHARED = "Tensor tables, bool trainable, Tensor ids, int width, ScalarType dtype, int padding, int site"

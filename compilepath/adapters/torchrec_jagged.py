@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 
 from compilepath._compat.shapes import check
 from compilepath._compat.tracing import while_tracing
 from compilepath.adapters import shim
 from compilepath.adapters.torchrec_batch import key_order, raw_bags, trace_bag_count, trace_keys, trace_samples
+from compilepath.adapters.traced import Strides, strides_tensor
 from compilepath.ops.jagged import check_key_bounds, exclusive_sums, pad_rows, read_size, segment_of_each
 from compilepath.sparse.checks import bag_counts, check_keys
 
 Original = Callable[..., Any]
+
+_CACHES = ("stride_per_key", "length_per_key", "offset_per_key", "lengths_offset_per_key", "jt_dict")
 
 
 def key_bounds(features: Any, longest: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
@@ -123,7 +127,8 @@ def _split(original: Original, features: Any, segments: list[int]) -> list[Keyed
 
 
 def _permute(original: Original, features: Any, indices: list[int], indices_tensor: Any = None) -> KeyedJaggedTensor:
-    return select_keys(features, indices)
+    positions = range(len(features._keys))
+    return select_keys(features, [positions[index] for index in indices])
 
 
 def _concat(original: Original, kjt_list: list[Any]) -> KeyedJaggedTensor:
@@ -191,18 +196,12 @@ def _offset_per_key(original: Original, features: Any) -> list[int]:
     return [0, *(read_size(ends[index], f"end[{key}]") for index, key in enumerate(features._keys))]
 
 
-class _Strides(list[list[int]]):
-    """Remembers its tensor, so that passing it on to a new batch reads no size."""
-
-    tensor: Tensor
-
-
 def _stride_per_key_per_rank(original: Original, features: Any) -> list[list[int]]:
     tensor = features._stride_per_key_per_rank
     if tensor is None:
         return []
     ranks = range(tensor.size(1))
-    strides = _Strides(
+    strides = Strides(
         [[read_size(tensor[index, rank], f"bags[{key}]") for rank in ranks] for index, key in enumerate(features._keys)]
     )
     strides.tensor = tensor
@@ -210,10 +209,10 @@ def _stride_per_key_per_rank(original: Original, features: Any) -> list[list[int
 
 
 def _init(original: Original, features: Any, *args: Any, **kwargs: Any) -> None:
+    kwargs = {name: value for name, value in kwargs.items() if name not in _CACHES}
     strides = kwargs.get("stride_per_key_per_rank")
     if isinstance(strides, list):
-        tensor = strides.tensor if isinstance(strides, _Strides) else torch.tensor(strides, device="cpu")
-        kwargs = {**kwargs, "stride_per_key_per_rank": tensor}
+        kwargs["stride_per_key_per_rank"] = strides_tensor(strides)
     original(features, *args, **kwargs)
 
 
@@ -235,7 +234,12 @@ def _to_padded_dense_weights(original: Original, jagged: Any, *args: Any, **kwar
     return None if jagged._weights is None else _padded(jagged, jagged._weights, *args, **kwargs)
 
 
+def _module_to_dict(original: Original, module: Any, keyed_jagged_tensor: Any) -> dict[str, JaggedTensor]:
+    return keyed_jagged_tensor.to_dict()
+
+
 def install() -> None:
+    shim.redirect(ComputeKJTToJTDict, "forward", _module_to_dict)
     keyed = (
         *(_init, _getitem, _to_dict, _split, _permute, _concat, _lengths, _offsets, _key_indices, _stride),
         *(_stride_per_key, _stride_per_key_per_rank, _length_per_key, _offset_per_key, _lengths_offset_per_key),

@@ -42,27 +42,27 @@ def _with_position_weights(features: Any, weights_of: Mapping[str, Tensor]) -> K
 
 
 def _collection_forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
-    if getattr(module, "_pre_processed", False):
-        return original(module, features)
     return _with_position_weights(features, module.position_weights_dict)
 
 
-def _is_plain(processor: Any) -> bool:
-    return (
-        type(processor) is PositionWeightedModule
-        and not getattr(processor, "_pre_processed", False)
-        and not any(hooks_of(processor))
+def _counts_positions(processor: Any) -> bool:
+    """Otherwise a pipeline has put the positions in the batch's weights."""
+    return not getattr(processor, "_pre_processed", False)
+
+
+def _has_plain_processors(module: Any) -> bool:
+    processors = module._feature_processors
+    return isinstance(processors, nn.ModuleDict) and all(
+        type(each) is PositionWeightedModule and _counts_positions(each) and not any(hooks_of(each))
+        for each in processors.values()
     )
 
 
 def _processed_forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
-    processors = module._feature_processors
-    if not isinstance(processors, nn.ModuleDict) or not all(_is_plain(each) for each in processors.values()):
-        return original(module, features)
-    weights_of = {key: processor.position_weight for key, processor in processors.items()}
+    weights_of = {key: processor.position_weight for key, processor in module._feature_processors.items()}
     return module._embedding_bag_collection(_with_position_weights(features, weights_of))
 
 
 def install() -> None:
-    shim.redirect(PositionWeightedModuleCollection, "forward", _collection_forward)
-    shim.redirect(FeatureProcessedEmbeddingBagCollection, "forward", _processed_forward)
+    shim.redirect(PositionWeightedModuleCollection, "forward", _collection_forward, when=_counts_positions)
+    shim.redirect(FeatureProcessedEmbeddingBagCollection, "forward", _processed_forward, when=_has_plain_processors)

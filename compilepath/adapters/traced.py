@@ -6,11 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compilepath._compat.int_lists import as_tensor
 from compilepath._compat.tracing import graph_break, read_outside, while_tracing
 from compilepath.adapters.module_lookup import Form
 from compilepath.adapters.shim import tracing_kernels
 from compilepath.errors import warn_slow
 from compilepath.sparse.keys import KeyOrder
+
+
+class Strides(list[list[int]]):
+    """Batch sizes per key and rank. It remembers its tensor, so that passing it on reads no size."""
+
+    tensor: Tensor
+
+
+def strides_tensor(strides: list[list[int]]) -> Tensor:
+    return strides.tensor if isinstance(strides, Strides) else as_tensor(strides)
 
 
 def form_of(module: Any) -> Form:

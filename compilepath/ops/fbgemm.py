@@ -14,6 +14,9 @@ from torch import Tensor
 from compilepath._compat.autograd import current_backward_id, recording_gradients
 from compilepath.ops.library import define, define_composite, owner_of
 
+# Lookups of modules that update once per call number their sites from here. Their backward passes keep their order.
+ORDERED_SITES = 1 << 30
+
 _pending: dict[int, tuple[Tensor, Tensor | None]] = {}
 _tickets = itertools.count(1)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from compilepath._compat.shapes import new_size
 from compilepath.errors import InvalidBatchError
@@ -20,7 +19,8 @@ read_size = define("read_size(Tensor size, str name) -> SymInt", lambda size, na
 
 def exclusive_sums(sizes: Tensor) -> Tensor:
     """0, then each running total."""
-    return pad(sizes.cumsum(0), (1, 0))
+    totals = sizes.cumsum(0)
+    return torch.cat([totals.new_zeros(1), totals])  # Inductor's `pad` of an empty tensor reads a null pointer
 
 
 def segment_of_each(starts: Tensor, total: int) -> Tensor:

@@ -41,8 +41,8 @@ def usable_ids(ids: Tensor) -> Tensor:
 def usable_bags(ids: Tensor, starts: Tensor, slots: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Bags:
     return Bags(
         usable_ids(ids),
-        starts,
-        slots,
+        starts.contiguous(),
+        slots.contiguous(),
         weights if weights is None else weights.float().contiguous(),
         inverse if inverse is None else inverse.long().contiguous(),
     )

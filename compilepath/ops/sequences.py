@@ -27,7 +27,7 @@ def _sequence_lengths(starts: Tensor, slots: Tensor, feature: int, bags: int) ->
 def _sequence_rows(
     tables: Tensor, ids: Tensor, starts: Tensor, slots: Tensor, feature: int, width: int, site: int, count: int
 ) -> Tensor:
-    singles = starts[slots[feature, 0]] + torch.arange(count + 1, device=ids.device)
+    singles = starts[slots[feature, :1]] + torch.arange(count + 1, device=ids.device)
     return pool(tables, ids, singles, one_slot(count, ids), None, None, [feature], [count, width], site)
 
 

@@ -1,5 +1,9 @@
 """Rewrites of the functional ATen graph, in the order they run."""
 
 from compilepath.graph.passes.guard_writes import guard_writes
+from compilepath.graph.passes.order_updates import order_updates
 
-PASSES = (guard_writes,)
+PASSES = (
+    order_updates,
+    guard_writes,
+)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from compilepath._compat.compiler import source_name, stand_for
 from compilepath.adapters import torch_tables
@@ -22,7 +22,7 @@ def swap_in_handles(
     for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         weight, lookups = inputs[position], {user: torch_tables.arguments_of(user) for user in node.users}
         served = [given for given in lookups.values() if given and given["weight"] is node]
-        if served and len(served) == len(lookups) and weight.dim() == 2:
+        if served and len(served) == len(lookups) and isinstance(weight, nn.Parameter) and weight.dim() == 2:
             sparse = all(given["sparse"] for given in served)
             handle_of = functools.partial(_handle, kernels, source_name(node).removesuffix(".weight"), sparse)
             if (handle := handle_of(weight)) is not None:
@@ -30,6 +30,8 @@ def swap_in_handles(
                     user.target, user.args = torch_tables.replacement(user, weight, sites[user])
                     user.kwargs = {}
                 inputs[position], swaps[position] = stand_for(node, handle), handle_of
+        else:
+            torch_tables.densify_if_tied(node)
     return inputs, swaps  # type: ignore[return-value]
 
 

@@ -1,0 +1,14 @@
+"""Questions for the dispatcher."""
+
+from collections.abc import Callable
+
+from compilepath._compat.probe import require
+
+has_kernel: Callable[[str, str], bool] = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
+_registered = require("torch._library.simple_registry:singleton.find")
+
+
+def has_fake_kernel(operator: str) -> bool:
+    """Whether fake tensors can run it, by a kernel of their own or through the operators that it calls."""
+    keys = ("Meta", "CompositeImplicitAutograd")
+    return _registered(operator).fake_impl.kernel is not None or any(has_kernel(operator, key) for key in keys)

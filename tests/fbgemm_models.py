@@ -1,0 +1,59 @@
+"""Models on FBGEMM's table modules, and their inputs. Nothing here imports TorchRec."""
+
+import itertools
+import random
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    DenseTableBatchedEmbeddingBagsCodegen,
+    EmbeddingLocation,
+    OptimType,
+    SplitTableBatchedEmbeddingBagsCodegen,
+    WeightDecayMode,
+)
+from torch import nn
+
+ROWS = 40
+DECAYING = {"weight_decay": 0.1, "weight_decay_mode": WeightDecayMode.L2}
+
+
+def split_tables(widths=(8, 4), optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, tables_of_features=(0, 0, 1), **options):
+    specs = [(ROWS, width, EmbeddingLocation.HOST, ComputeDevice.CPU) for width in widths]
+    tables = SplitTableBatchedEmbeddingBagsCodegen(
+        specs, feature_table_map=list(tables_of_features), optimizer=optimizer, learning_rate=0.1, eps=1e-3, **options
+    )
+    tables.init_embedding_weights_uniform(-1, 1)
+    return tables
+
+
+def dense_tables(**options):
+    return DenseTableBatchedEmbeddingBagsCodegen([(ROWS, 8), (ROWS, 4)], [0, 0, 1], use_cpu=True, **options)
+
+
+class Model(nn.Module):
+    def __init__(self, tables, wanted=None):
+        super().__init__()
+        self.tables, self.wanted, self.gain = tables, wanted, nn.Parameter(torch.ones(()))
+
+    def forward(self, ids, offsets, weights, sizes):
+        out = self.tables(ids, offsets, None if weights is None else weights * self.gain, self.wanted, sizes)
+        return (out.float() * self.gain - 1).pow(2).mean(), out
+
+
+class Splitting(Model):
+    """Reads the batch sizes itself."""
+
+    def forward(self, ids, offsets, weights, sizes):
+        counts = [size * width for (size,), width in zip(sizes, (8, 8, 4))]
+        first, _, last = self.tables(ids, offsets, batch_size_per_feature_per_rank=sizes).split(counts)
+        return (first.view(-1, 8).mean(0)[:4] * last.view(-1, 4) * self.gain - 1).pow(2).mean()
+
+
+def inputs(seed, ranks=0, weighted=False, longest=4):
+    choose, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    sizes = [[choose.randint(1, 6) for _ in range(ranks)] for _ in range(3)] if ranks else None
+    bags = sum(map(sum, sizes)) if ranks else 3 * (2 + seed)
+    offsets = torch.tensor([0, *itertools.accumulate(choose.randint(0, longest) for _ in range(bags))])
+    ids = torch.randint(0, ROWS, (int(offsets[-1]),), generator=generator)
+    return ids, offsets, torch.rand(len(ids), generator=generator) if weighted else None, sizes
