@@ -1,6 +1,8 @@
 """Runs a Triton kernel where its tensors are: on their GPU, or in the interpreter."""
 
-from collections.abc import Sequence
+import functools
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -9,31 +11,35 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 from compilepath._compat.probe import require
+from compilepath.errors import KernelBuildError
 
-_Interpreted = require("triton.runtime.interpreter:InterpretedFunction")
+_interpreted = functools.cache(require("triton.runtime.interpreter:InterpretedFunction"))
+_interpreting = threading.Lock()  # the interpreter patches Triton's language for as long as it runs
 
 
-def run_kernel(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], constants: dict[str, Any]) -> None:
+def run_kernel(
+    kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], constants: dict[str, Any], warps: int
+) -> None:
     device = arguments[0].device
-    if device.type != "cpu":
-        with torch.cuda.device(device):
-            kernel[grid](*arguments, **constants)
-        return
-    with numpy.errstate(all="ignore"):  # masked lanes divide by zero
-        if isinstance(kernel, JITFunction):
+    if device.type == "cpu":
+        with _interpreting, numpy.errstate(all="ignore"):  # masked lanes divide by zero
             _interpret(kernel, grid, arguments, constants)
-        else:
-            kernel[grid](*arguments, **constants)
+    elif isinstance(kernel, JITFunction):
+        with torch.cuda.device(device):
+            kernel[grid](*arguments, **constants, num_warps=warps)
+    else:
+        raise KernelBuildError("Triton's interpreter cannot reach tables on a GPU. Unset TRITON_INTERPRET.")
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], constants: dict[str, Any]) -> None:
-    """Without TRITON_INTERPRET=1 at import, the kernel and all that it calls were declared for the compiler."""
+    """Works whether the kernel and all that it calls were declared for the compiler or, by TRITON_INTERPRET, not."""
     # The interpreter replaces the builtins of those language modules that the kernel's globals name. Triton's own
-    # library functions need `core`'s replaced too.
+    # library functions need `core`'s replaced too. That done, a call need not replace them all again, as Triton's does.
     kernel.fn.__globals__["_core"] = tl.core
-    compiled_call = JITFunction.__call__
-    JITFunction.__call__ = lambda self, *args, **kwargs: _Interpreted(self.fn).rewrite()(*args, **kwargs)
+    kind = type(kernel)
+    own_call: Callable[..., Any] = kind.__call__
+    kind.__call__ = lambda self, *args, **kwargs: _interpreted(self.fn).rewrite()(*args, **kwargs)
     try:
-        _Interpreted(kernel.fn)[grid](*arguments, **constants)
+        _interpreted(kernel.fn)[grid](*arguments, **constants)
     finally:
-        JITFunction.__call__ = compiled_call
+        kind.__call__ = own_call

@@ -16,6 +16,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action, Pooling
 from compilepath.sparse.batch import Bags, Call, RawBags
 from compilepath.sparse.keys import KeyOrder
@@ -25,7 +26,7 @@ _REMEMBERED = 64
 
 
 def descriptor(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    return torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+    return transfers.constant(rows, torch.int64, device)
 
 
 def _address(tensor: Tensor, offset: int) -> int:
@@ -148,7 +149,7 @@ class TargetGroup(NamedTuple):
     tables: Tensor  # per table: destination, two state addresses, rows, first use, uses, target's index, rows before
     uses: Tensor  # per use: call, index in that call's layout, column, mean, table, copy
     rows: int  # of all the tables
-    readers: list[tuple[frozenset[str], int]]  # per call: the keys that these tables read, and the most copies of one
+    copies: list[int]  # per call: the most features of these tables that read one key
 
 
 @dataclass
@@ -196,10 +197,7 @@ def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> list
             descriptor(group.tables, called[0].device),
             descriptor(group.uses, called[0].device),
             group.rows,
-            [
-                (frozenset(keys), max(keys.values(), default=0))
-                for keys in map(group.readers.__getitem__, range(len(called)))
-            ],
+            [max(group.readers[call].values(), default=0) for call in range(len(called))],
         )
         for kind, group in grouped.items()
     ]

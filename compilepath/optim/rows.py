@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from compilepath.kernels import transfers
 from compilepath.kernels.tables import Step, TableSet, Target, TargetGroup, group_targets
 from compilepath.kernels.variant import Action
 from compilepath.optim.schedule import Schedule, Upload
@@ -120,7 +121,7 @@ def _span(tensor: Tensor) -> tuple[str, int, int]:
 
 
 def coefficient_tensor(numbers: list[float], device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+    return transfers.constant(numbers, torch.float32, device)
 
 
 def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:

@@ -28,7 +28,6 @@ class Report(NamedTuple):
     sound: Tensor
     layout: Layout
     keys: tuple[str, ...]
-    located: Tensor  # a recorded graph reads this, so it must live as long
 
     def describe(self, cells: list[list[int]]) -> str | None:
         """From the cells, once they are on the host."""
@@ -42,14 +41,16 @@ class Report(NamedTuple):
         if of_batch[Column.NEGATIVE_LENGTH]:
             return f"lengths has a negative entry for a key that these tables do not read ({everything})"
         if of_batch[Column.WRONG_TOTAL]:
-            return f"the lengths sum to {decode(of_batch[Column.WRONG_TOTAL])}, not to the number of ids ({everything})"
+            longest = (each for each, row in zip(self.layout.features, of_features) if row[Column.WRONG_TOTAL])
+            where = next((f"feature {each.key!r} has a bag longer than all of them" for each in longest), everything)
+            return f"the lengths do not sum to the number of ids ({where})"
         for feature, row in zip(self.layout.features, of_features):
             if row[Column.BAD_ID]:
                 return checks.bad_id(self.layout, feature, decode(row[Column.BAD_ID]))
             if not self.layout.aligned and any(row):
                 return checks.unapplied_inverse(feature.key)
             if row[Column.BAD_INVERSE]:
-                return f"feature {feature.key!r} has no such bag: its inverse_indices hold {decode(row[Column.BAD_INVERSE])}"
+                return f"feature {feature.key!r} has no bag {decode(row[Column.BAD_INVERSE])}, which its inverse_indices hold"
             if row[Column.WRONG_COUNT]:
                 return checks.needs_inverse(feature.key, decode(row[Column.WRONG_COUNT]), "another number of")
         return None

@@ -21,6 +21,7 @@ from compilepath.kernels.triton.rows import (
 )
 
 TABLE_FIELDS, USE_FIELDS = tl.constexpr(8), tl.constexpr(6)
+ENTRIES_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit
@@ -116,8 +117,9 @@ def stage(
         if ACTION != WEIGHT_GRADIENT:
             tl.store(staged + source[:, None] * WIDTH + lanes[None, :], of_bag, present[:, None] & in_row[None, :])
         step, longest = tl.zeros((), tl.int64), tl.max(length, 0)
+        stretch = tl.arange(0, AT_ONCE if ACTION == WEIGHT_GRADIENT else ENTRIES_AT_ONCE)[None, :]
         while step < longest:
-            inside, k = step + ahead < length[:, None], begin[:, None] + step + ahead
+            inside, k = step + stretch < length[:, None], begin[:, None] + step + stretch
             row, entry = tl.load(ids + k, inside, other=0).to(tl.int64), first_entry + copy * id_count + k
             if ACTION == WEIGHT_GRADIENT:
                 mask = inside[:, :, None] & in_row[None, None, :]
@@ -129,7 +131,7 @@ def stage(
                 tl.store(owners + entry, (owner + 0 * k).to(tl.int32), inside)
                 if WEIGHTED:
                     tl.store(factors + entry, tl.load(weights + k, inside, other=0), inside)
-            step += AT_ONCE
+            step += stretch.shape[1]
         block += tl.num_programs(0) * BAGS
 
 
@@ -151,7 +153,7 @@ def _act(
 ) -> None:
     """Does the action for each active row of `grad`."""
     if sound is not None:
-        active &= tl.load(sound) != 0
+        active = tl.where(tl.load(sound), active, False)
     table, lanes = tables + TABLE_FIELDS * owner, tl.arange(0, LANES)[None, :]
     mask = active[:, None] & (lanes < WIDTH)
     numbers = coefficients + 5 * tl.load(table + 6)
@@ -165,36 +167,53 @@ def _act(
     else:
         row = key.to(tl.int64) - tl.load(table + 7)
         at = row[:, None] * WIDTH + lanes
+        weights = elements_at(tl.load(table), TABLE_TYPE)[:, None] + at
         first_state = elements_at(tl.load(table + 1), TABLE_TYPE)[:, None]
+        old = read(weights, mask, TABLE_TYPE)
+        # Several warps may hold one element. Each barrier lets them all read it before one of them writes it.
         if ACTION == SGD:
             move = grad
+            tl.debug_barrier()
         elif ACTION == ROWWISE_ADAGRAD:
-            total = (
-                read(first_state + row[:, None], active[:, None], TABLE_TYPE) + tl.sum(grad * grad, 1)[:, None] / WIDTH
-            )
-            tl.debug_barrier()  # several threads read the one number that one of them now writes
-            write(first_state + row[:, None], total, active[:, None], TABLE_TYPE)
+            total = read(first_state + row[:, None], active[:, None], TABLE_TYPE)
+            total += tl.sum(grad * grad, 1)[:, None] / WIDTH
             move = grad / (tl.sqrt_rn(total) + epsilon)
+            tl.debug_barrier()
+            write(first_state + row[:, None], total, active[:, None], TABLE_TYPE)
         elif ACTION == ADAGRAD:
             total = read(first_state + at, mask, TABLE_TYPE) + grad * grad
-            write(first_state + at, total, mask, TABLE_TYPE)
             move = grad / (tl.sqrt_rn(total) + epsilon)
+            tl.debug_barrier()
+            write(first_state + at, total, mask, TABLE_TYPE)
         else:
             second_state = elements_at(tl.load(table + 2), TABLE_TYPE)[:, None]
             mean, square = read(first_state + at, mask, TABLE_TYPE), read(second_state + at, mask, TABLE_TYPE)
             mean += (grad - mean) * tl.load(numbers + 2)[:, None]
             square += (grad * grad - square) * tl.load(numbers + 3)[:, None]
+            move = mean / (tl.sqrt_rn(square) + epsilon)
             tl.debug_barrier()
             write(first_state + at, mean, mask, TABLE_TYPE)
             write(second_state + at, square, mask, TABLE_TYPE)
-            move = mean / (tl.sqrt_rn(square) + epsilon)
-        weights = elements_at(tl.load(table), TABLE_TYPE)[:, None] + at
-        updated = read(weights, mask, TABLE_TYPE) - rate * move
-        tl.debug_barrier()
-        write(weights, updated, mask, TABLE_TYPE)
+        write(weights, old - rate * move, mask, TABLE_TYPE)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _sum_equal(key: tl.tensor, grads: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Gives each entry the sum over the entries with its key."""
+    same = key[:, None] == key[None, :]
+    if BLOCK < 16:  # too few for `tl.dot`
+        sums = tl.sum(tl.where(same[:, :, None], grads[None, :, :], 0.0), 1)
+    else:
+        # As 0 * inf is NaN, values that are not finite are kept out of the product, and spoil only their own row.
+        ones, finite = same.to(tl.float32), tl.abs(grads) < float("inf")
+        sums = tl.dot(ones, tl.where(finite, grads, 0.0), input_precision="ieee")
+        if tl.min(finite.to(tl.int32)) == 0:
+            spoilt = tl.dot(ones, tl.where(finite, 0.0, 1.0), input_precision="ieee") > 0
+            sums = tl.where(spoilt, float("nan"), sums)
+    return sums
+
+
+@triton.jit(do_not_specialize=["count", "unused_key"])
 def merge_blocks(
     keys: tl.tensor,
     order: tl.tensor,
@@ -228,11 +247,7 @@ def merge_blocks(
     grads = tl.load(staged + source[:, None] * WIDTH + lanes, real[:, None] & (lanes < WIDTH), other=0)
     if WEIGHTED:
         grads *= tl.load(factors + entry, real, other=0)[:, None]
-    # Each entry gets the sum of its row's. As 0 * inf is NaN, values that are not finite are kept out and marked.
-    same, finite = (key[:, None] == key[None, :]).to(tl.float32), tl.abs(grads) < float("inf")
-    sums = tl.dot(same, tl.where(finite, grads, 0.0), input_precision="ieee")
-    if tl.min(tl.min(finite.to(tl.int32), 1), 0) == 0:
-        sums = tl.where(tl.dot(same, (~finite).to(tl.float32), input_precision="ieee") > 0, float("nan"), sums)
+    sums = _sum_equal(key, grads, BLOCK)
 
     begins = real & (key != tl.load(keys + at - 1, real & (at > 0), other=-1))
     goes_on = key == tl.load(keys + (block + 1) * BLOCK, (block + 1) * BLOCK < count, other=-1)
@@ -244,7 +259,7 @@ def merge_blocks(
     _act(sums, key, owner, whole, tables, coefficients, scale, sound, norms + block, ACTION, TABLE_TYPE, WIDTH, LANES)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "unused_key"])
 def merge_runs(
     keys: tl.tensor,
     order: tl.tensor,

@@ -1,4 +1,8 @@
-"""Checks a batch on the device, and writes what is wrong with it into a report."""
+"""Checks a batch on the device, and writes what is wrong with it into a report.
+
+Conditions on one number are spread over the lanes before they are compared: the interpreter cannot broadcast a
+comparison's result into a mask.
+"""
 
 import triton
 import triton.language as tl
@@ -11,15 +15,16 @@ NEGATIVE_LENGTH = tl.constexpr(int(faults.Column.NEGATIVE_LENGTH))
 WRONG_COUNT = tl.constexpr(int(faults.Column.WRONG_COUNT))
 WRONG_TOTAL = tl.constexpr(int(faults.Column.WRONG_TOTAL))
 BAD_INVERSE = tl.constexpr(int(faults.Column.BAD_INVERSE))
+LARGEST = tl.constexpr(2**63 - 2)
 
 
 @triton.jit
 def _note(cell: tl.tensor, values: tl.tensor, bad: tl.tensor) -> None:
     """Any one of the bad values will do, so the race between them is harmless. See `faults.decode`."""
-    tl.store(cell + tl.zeros(bad.shape, tl.int32), tl.where(values < 0, values, values + 1), bad)
+    tl.store(cell + tl.zeros(bad.shape, tl.int32), tl.where(values < 0, values, tl.minimum(values, LARGEST) + 1), bad)
 
 
-@triton.jit(do_not_specialize=["id_capacity", "bag_capacity", "samples"])
+@triton.jit(do_not_specialize=["id_capacity", "bag_capacity", "samples", "keys"])
 def check(
     ids: tl.tensor,
     starts: tl.tensor,
@@ -41,7 +46,7 @@ def check(
     """Several programs share each feature. A last row of them checks the batch as a whole."""
     part, parts, feature = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     lanes = tl.arange(0, BLOCK).to(tl.int64)
-    first_lane = (lanes == 0) & (part == 0)
+    first_lane = lanes + part == 0
     row = report + feature * COLUMNS
     first = tl.zeros((), tl.int64)
     end = first + bag_capacity
@@ -50,15 +55,15 @@ def check(
         bag_count = tl.load(counts + 1) if PADDED else bag_capacity
         bag_count = tl.where(bag_count < 0, bag_capacity, bag_count)
         total, bags = tl.load(starts + bag_capacity), tl.load(first_bags + keys)
-        _note(row + WRONG_TOTAL, total + lanes, first_lane & (total != id_count))
-        _note(row + WRONG_COUNT, bags + lanes, first_lane & (bags != bag_count))
+        _note(row + WRONG_TOTAL, total + lanes, first_lane & (total + lanes != id_count))
+        _note(row + WRONG_COUNT, bags + lanes, first_lane & (bags + lanes != bag_count))
         at = part.to(tl.int64) * BLOCK
         while at < keys:
             inside = at + lanes < keys
             sizes = tl.load(first_bags + at + lanes + 1, inside, other=0) - tl.load(
                 first_bags + at + lanes, inside, other=0
             )
-            _note(row + WRONG_COUNT, sizes, sizes < 0)
+            _note(row + WRONG_COUNT, sizes, (sizes < 0) | (sizes > bag_capacity))
             at += parts * BLOCK
     else:
         key, inverse_row = tl.load(located + 3 * feature), tl.load(located + 3 * feature + 1)
@@ -70,11 +75,11 @@ def check(
         tl.store(
             slots + 3 * feature + lanes,
             tl.where(lanes == 0, first, tl.where(lanes == 1, count, inverse_row)),
-            (lanes < 3) & (part == 0),
+            lanes + part * BLOCK < 3,
         )
         if EXPANDED != ALIGNED:
-            _note(row + WRONG_COUNT, count + lanes, first_lane & (count != samples))
-        at = tl.maximum(tl.load(starts + first), 0) + part * BLOCK
+            _note(row + WRONG_COUNT, count + lanes, first_lane & (count + lanes != samples))
+        at = tl.minimum(tl.maximum(tl.load(starts + first), 0), id_capacity) + part * BLOCK
         last = tl.minimum(tl.load(starts + end), id_capacity)
         while at < last:
             inside = at + lanes < last
@@ -94,4 +99,5 @@ def check(
         inside = at + lanes < end
         lengths = tl.load(starts + at + lanes + 1, inside, other=0) - tl.load(starts + at + lanes, inside, other=0)
         _note(row + NEGATIVE_LENGTH, lengths, lengths < 0)
+        _note(row + WRONG_TOTAL, lengths, lengths > id_capacity)  # or their sum could wrap around to the right one
         at += parts * BLOCK

@@ -31,39 +31,33 @@ def pool(
     """A program takes BAGS output rows of one feature, and has AT_ONCE ids of each in flight."""
     feature = features + 5 * tl.program_id(1)
     slot = slots + 3 * tl.load(feature)
-    table = tl.multiple_of(elements_at(tl.load(feature + 1), TABLE_TYPE), ALIGNMENT)
+    table = elements_at(tl.load(feature + 1), TABLE_TYPE, ALIGNMENT)
     first_bag, bags, place = tl.load(slot), tl.load(slot + 1), tl.load(slot + 2)
     if FLAT:
         out, out_stride, samples = out + place, WIDTH, bags
     else:
         out += tl.load(feature + 2)
-    lanes = tl.arange(0, LANES)
+    # Everything has the tile's three dimensions from the start, so that the inner loop never changes layout.
+    lanes, ahead = tl.arange(0, LANES)[None, None, :], tl.arange(0, AT_ONCE)[None, :, None]
     block = tl.program_id(0).to(tl.int64) * BAGS
     while block < samples:
-        sample = block + tl.arange(0, BAGS)
-        bag = (
-            tl.load(inverse + place * samples + sample, (sample < samples) & (bags > 0), other=0)
-            if VARIABLE
-            else sample
-        )
-        present = (sample < samples) & (bag < bags)  # after a failed check there are no bags
+        sample = block + tl.arange(0, BAGS)[:, None, None]
+        bag = tl.load(inverse + place * samples + sample, sample < samples, other=0) if VARIABLE else sample
+        present = (sample < samples) & (bag >= 0) & (bag < bags)  # after a failed check there are no bags
         begin = tl.load(starts + first_bag + bag, present, other=0)
         length = tl.load(starts + first_bag + bag + 1, present, other=0) - begin
         total = tl.zeros((BAGS, AT_ONCE, LANES), tl.float32)
-        done, longest = tl.zeros((), tl.int64), tl.max(length, 0)
+        done, longest = tl.zeros((), tl.int64), tl.max(length)
         while done < longest:
-            step = done + tl.arange(0, AT_ONCE)[None, :]
-            inside = step < length[:, None]
-            row = tl.load(ids + begin[:, None] + step, inside, other=0).to(tl.int64)
-            mask = inside[:, :, None] & (lanes < WIDTH)[None, None, :]
-            values = read(table + row[:, :, None] * WIDTH + lanes[None, None, :], mask, TABLE_TYPE)
+            inside, at = done + ahead < length, begin + done + ahead
+            row = tl.load(ids + at, inside, other=0).to(tl.int64)
+            values = read(table + row * WIDTH + lanes, inside & (lanes < WIDTH), TABLE_TYPE)
             if WEIGHTED:
-                values *= tl.load(weights + begin[:, None] + step, inside, other=0)[:, :, None]
+                values *= tl.load(weights + at, inside, other=0)
             total += values
             done += AT_ONCE
-        pooled = tl.sum(total, 1)
+        pooled = tl.sum(total, 1, keep_dims=True)
         if MEAN:
-            pooled /= tl.where(tl.load(feature + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)[:, None]
-        written = (sample < samples)[:, None] & (lanes < WIDTH)[None, :]
-        tl.store(out + sample[:, None] * out_stride + lanes[None, :], rounded(pooled, TABLE_TYPE), written)
+            pooled /= tl.where(tl.load(feature + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)
+        tl.store(out + sample * out_stride + lanes, rounded(pooled, TABLE_TYPE), (sample < samples) & (lanes < WIDTH))
         block += tl.num_programs(0) * BAGS

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compilepath._compat.triton import run_kernel
+from compilepath.kernels import transfers
 from compilepath.kernels.tables import FeatureGroup, Step, TableSet, TargetGroup
 from compilepath.kernels.triton import backward, forward
 from compilepath.kernels.triton import check as checking
@@ -39,7 +41,7 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: An
     if code_log.isEnabledFor(logging.DEBUG):
         code_log.debug("Triton kernel %s.%s with %s", kernel.fn.__module__, kernel.fn.__name__, taken)
     if all(grid):
-        run_kernel(kernel, grid, arguments, taken)
+        run_kernel(kernel, grid, arguments, taken, warps=min(max(constants.get("LANES", 0) // 32, 4), 16))
 
 
 def _over_bags(variant: Variant, bags: int, features: int, flat: bool) -> tuple[tuple[int, int], dict[str, int]]:
@@ -63,14 +65,14 @@ def check(
     tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     ids, lengths, _, bags_per_key, inverse = raw
-    located = tables.locate(order, inverse is not None)
+    located = transfers.keep(tables.locate(order, inverse is not None))
     features, keys, bags = located.size(0), len(order.keys), lengths.numel()
     starts = located.new_zeros(bags + 1)
     torch.cumsum(lengths, 0, dtype=torch.int64, out=starts[1:])
     if bags_per_key is None:
         first_bags = torch.arange(keys + 1, device=ids.device) * (bags // keys)
     else:
-        first_bags = torch.nn.functional.pad(bags_per_key.to(ids.device, non_blocking=True).sum(1).cumsum(0), (1, 0))
+        first_bags = torch.nn.functional.pad(transfers.send(bags_per_key, ids.device).sum(1).cumsum(0), (1, 0))
     slots, report = located.new_empty((features, 3)), located.new_zeros((features + 1, len(faults.Column)))
     parts = min(64, _ceil_div(max(ids.numel(), bags, 1), features * _CHECKED_AT_ONCE))
     _launch(
@@ -83,7 +85,7 @@ def check(
         BLOCK=_CHECKED_AT_ONCE,
     )
     sound = ~report.any()
-    faults.submit(faults.Report(report, sound, tables.layout, order.keys, located))
+    faults.submit(faults.Report(report, sound, tables.layout, order.keys))
     # With no bags, the kernels that follow read and write no table.
     return starts * sound, slots * sound, sound
 
@@ -125,73 +127,46 @@ def weight_gradient(tables: TableSet, call: Call) -> Tensor:
 
 def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], step: Step) -> Tensor:
     arguments = [_stage_arguments(call) for call in calls]
-    squared_norm = step.coefficients.new_zeros(())
-    for group in groups:
-        norms = _merge_group(group, calls, arguments, step)
-        if group.action == Action.SQUARED_NORM:
-            squared_norm += norms.sum()
-    return squared_norm
+    norms = [each for group in groups for each in _merge_group(group, calls, arguments, step)]
+    return torch.cat(norms).sum() if norms else step.coefficients.new_zeros(())
 
 
-def _places(group: TargetGroup, calls: Sequence[Call]) -> tuple[list[tuple[int, int]], int, int]:
-    """Each call's first entry and first staged bag, then the totals.
-
-    An id's entry is at its own position, once for each feature that reads its key. So calls that read different
-    keys of the same ids, as the features of a sequence collection do, can share one stretch of entries.
-    """
-    places, entries, staged = [], 0, 0
-    shared: dict[tuple[int, int, int], tuple[int, set[str]]] = {}
-    for (bags, _), (keys, copies) in zip(calls, group.readers):
-        stretch = (bags.ids.data_ptr(), bags.ids.numel(), copies)
-        if stretch not in shared or not keys.isdisjoint(shared[stretch][1]):
-            shared[stretch] = (entries, set())
-            entries += copies * bags.ids.numel()
-        shared[stretch][1].update(keys)
-        places.append((shared[stretch][0], staged))
-        staged += copies * (bags.starts.numel() - 1)
-    return places, entries, staged
-
-
-def _merge_group(group: TargetGroup, calls: Sequence[Call], arguments: list[tuple[Any, ...]], step: Step) -> Tensor:
-    places, count, bag_count = _places(group, calls)
-    floats, weighted = step.coefficients, any(call.bags.weights is not None for call in calls)
+def _merge_group(
+    group: TargetGroup, calls: Sequence[Call], arguments: list[tuple[Any, ...]], step: Step
+) -> list[Tensor]:
+    """Returns the squared norms of each kernel's blocks, if that is the action."""
+    # A call has an entry for each id, and a staged row for each bag, once for each feature that reads one key.
+    sized = [(copies, call.bags) for copies, call in zip(group.copies, calls)]
+    first_entries = [0, *accumulate(copies * bags.ids.numel() for copies, bags in sized)]
+    first_staged = [0, *accumulate(copies * (bags.starts.numel() - 1) for copies, bags in sized)]
+    count, floats, weighted = first_entries[-1], step.coefficients, any(bags.weights is not None for _, bags in sized)
+    if not count:
+        return []
     # Narrow keys halve the sort. Entries that no id takes sort last.
     keys = floats.new_full((count,), group.rows, dtype=torch.int32 if group.rows < 2**31 else torch.int64)
     sources, owners = floats.new_empty(count, dtype=torch.int64), floats.new_empty(count, dtype=torch.int32)
-    factors, staged = floats.new_ones(count) if weighted else None, floats.new_empty((bag_count, group.width))
+    factors, staged = floats.new_ones(count) if weighted else None, floats.new_empty((first_staged[-1], group.width))
     for index, (bags, grad) in enumerate(calls):
-        if group.readers[index][0]:
+        if group.copies[index]:
             variant = _variant(group.action, group, bags)
-            grid, constants = _over_bags(
-                variant, max(_typical_bags(bags, grad), 1), group.uses.size(0), grad.dim() == 1
-            )
-            entries = (staged, keys, sources, owners, factors)
+            grid, constants = _over_bags(variant, _typical_bags(bags, grad), group.uses.size(0), grad.dim() == 1)
+            place = (group.uses, group.tables, index, first_entries[index], first_staged[index])
             _launch(
-                backward.stage,
-                grid,
-                *arguments[index],
-                group.uses,
-                group.tables,
-                index,
-                *places[index],
-                *entries,
-                **constants,
+                backward.stage, grid, *arguments[index], *place, staged, keys, sources, owners, factors, **constants
             )
 
     keys, order = torch.sort(keys, stable=True)
     lanes = max(16, _lanes(group.width))  # the least that `tl.dot` takes
-    block = 32 if lanes <= 128 else 16
+    block = 32 if lanes <= 64 else 16 if lanes <= 256 else 4 if lanes <= 1024 else 2
     blocks = _ceil_div(count, block)
-    spare, norms = floats.new_empty((2, blocks, group.width)), floats.new_zeros((2, blocks))
-    constants = {
-        **_variant(group.action, group, calls[0].bags).constants(),
-        "WEIGHTED": weighted,
-        "LANES": lanes,
-        "BLOCK": block,
-    }
-    shared = (count, group.rows, *spare, group.tables, *step)
+    # Not slices of one tensor: Triton would build a kernel again whenever a slice's alignment changed.
+    heads, carries = (floats.new_empty((blocks, group.width)) for _ in range(2))
+    norms = [floats.new_zeros(blocks) if group.action == Action.SQUARED_NORM else floats for _ in range(2)]
+    constants = _variant(group.action, group, calls[0].bags).constants()
+    constants.update(WEIGHTED=weighted, LANES=lanes, BLOCK=block)
+    shared = (count, group.rows, heads, carries, group.tables, *step)
     _launch(
         backward.merge_blocks, (blocks,), keys, order, sources, owners, factors, staged, *shared, norms[0], **constants
     )
-    _launch(backward.merge_runs, (max(blocks - 1, 0),), keys, order, owners, *shared, norms[1], **constants)
-    return norms
+    _launch(backward.merge_runs, (blocks - 1,), keys, order, owners, *shared, norms[1], **constants)
+    return norms if group.action == Action.SQUARED_NORM else []

@@ -15,13 +15,15 @@ FLOAT32, FLOAT16 = tl.constexpr(0), tl.constexpr(1)
 
 
 @triton.jit
-def elements_at(address: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
+def elements_at(address: tl.tensor, TABLE_TYPE: tl.constexpr, ALIGNMENT: tl.constexpr = 0) -> tl.tensor:
     if TABLE_TYPE == FLOAT32:
         pointer = address.to(tl.pointer_type(tl.float32))
     elif TABLE_TYPE == FLOAT16:
         pointer = address.to(tl.pointer_type(tl.float16))
     else:
         pointer = address.to(tl.pointer_type(tl.uint16))  # by hand, since the interpreter misrounds bfloat16
+    if ALIGNMENT:
+        pointer = tl.multiple_of(pointer, ALIGNMENT)  # on a call's result, the hint would be lost in inlining
     return pointer
 
 
