@@ -1,19 +1,31 @@
-# Another stack: make test VENV=.venv-2.11 TORCH=2.11.0 FBGEMM=1.6.0 TORCHREC=1.6.1
-VENV ?= .venv
-TORCH ?= 2.13.0
-FBGEMM ?= 1.8.0
-TORCHREC ?= 1.8.0
+# Every target sets up its own environment. For another stack: make test STACK=2.11
+# For any other versions: make test VENV=.venv-mine TORCH=2.12.0 FBGEMM=1.7.0 TORCHREC=1.7.0
+STACK ?= 2.13
+
+# torch, FBGEMM, TorchRec
+VERSIONS_2.11 = 2.11.0 1.6.0 1.6.1
+VERSIONS_2.13 = 2.13.0 1.8.0 1.8.0
+VERSIONS_2.14 = 2.14.1 1.9.0 1.9.2
+VERSIONS = $(or $(VERSIONS_$(STACK)),$(error STACK must be 2.11, 2.13 or 2.14))
+
+VENV ?= .venv$(if $(filter-out 2.13,$(STACK)),-$(STACK))
+TORCH ?= $(word 1,$(VERSIONS))
+FBGEMM ?= $(word 2,$(VERSIONS))
+TORCHREC ?= $(word 3,$(VERSIONS))
 
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(TORCH)-$(FBGEMM)-$(TORCHREC)
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo doctor test lint benchmark gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python -m compilepath demo
 
+doctor: $(INSTALLED)
+	$(BIN)/python -m compilepath doctor
+
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,7 +33,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 benchmark: $(INSTALLED)
-	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py $(ARGS)
 
 gpu: $(INSTALLED)
 	PYTHON=$(BIN)/python scripts/gpu.sh
@@ -29,5 +41,5 @@ gpu: $(INSTALLED)
 $(INSTALLED): pyproject.toml scripts/install.sh
 	@echo "Installing torch $(TORCH), FBGEMM $(FBGEMM) and TorchRec $(TORCHREC) into $(VENV)"
 	scripts/install.sh $(VENV) $(TORCH) $(FBGEMM) $(TORCHREC)
-	rm -f $(VENV)/installed-*
-	touch $@
+	@rm -f $(VENV)/installed-*
+	@touch $@

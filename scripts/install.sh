@@ -18,5 +18,5 @@ else
   "${pip[@]}" "torch==$torch" "fbgemm-gpu-cpu==$fbgemm"
 fi
 # TorchRec asks for FBGEMM's CUDA build by name, so its other requirements are listed here instead.
+"${pip[@]}" --no-warn-conflicts "torch==$torch" tensordict torchmetrics tqdm pyre-extensions iopath --editable ".[dev]"
 "${pip[@]}" --no-deps "torchrec==$torchrec"
-"${pip[@]}" "torch==$torch" tensordict torchmetrics tqdm pyre-extensions --editable ".[dev]"

@@ -1,6 +1,5 @@
+import multiprocessing
 import os
-import subprocess
-import sys
 
 import pytest
 from support import Ranker, plain_sgd
@@ -18,10 +17,9 @@ def cache(tmp_path, monkeypatch):
     return tmp_path
 
 
-def load_in_new_processes(count, source):
-    script = f"from compilepath.kernels.cpp import build; print(build.load({source!r}).answer())"
-    processes = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(count)]
-    return [int(process.communicate()[0]) for process in processes]
+def load_when_all_are_ready(barrier, answer):
+    barrier.wait()
+    os._exit(build.load(SOURCE % answer).answer())
 
 
 def test_a_kernel_is_built_once(cache):
@@ -46,7 +44,14 @@ def test_a_damaged_entry_is_rebuilt(cache, damage, tmp_path_factory, monkeypatch
 
 
 def test_processes_fill_one_cache_at_once(cache):
-    assert load_in_new_processes(3, SOURCE % 4) == [4, 4, 4]
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(4)
+    processes = [context.Process(target=load_when_all_are_ready, args=(barrier, 4)) for _ in range(4)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [4] * 4
     assert [path.suffix for path in cache.iterdir()] == [".so"]
 
 

@@ -8,7 +8,7 @@ from compilepath.doctor.stack import Stack
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
 _RECOMMENDED_TORCH = "torch==2.13.0"
-_TORCHREC_NEEDS = ("tensordict", "torchmetrics", "tqdm", "pyre-extensions")
+_TORCHREC_NEEDS = ("tensordict", "torchmetrics", "tqdm", "pyre-extensions", "iopath")
 
 
 def diagnose(stack: Stack, needs_fbgemm: bool = False) -> Iterator[Finding]:

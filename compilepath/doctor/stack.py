@@ -25,6 +25,7 @@ for name in sys.argv[1:]:
         print("failed", type(error).__name__ + ":", *str(error).split(), flush=True)
         sys.exit(1)
 """
+_DEEPEST = {"torchrec": "torchrec.models"}  # which needs packages that `import torchrec` does not
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def examine() -> Stack:
         fbgemm_for_cuda=for_cuda,
         torchrec=versions.get("torchrec", "(unknown version)") if "torchrec" in present else None,
         triton=versions.get("triton", "(unknown version)") if importlib.util.find_spec("triton") else None,
-        import_errors=_import_errors(present),
+        import_errors=_import_errors([_DEEPEST.get(name, name) for name in present]),
         has_driver=bool(gpus) or _has_driver(),
         gpus=tuple(torch.cuda.get_device_name(index) for index in gpus),
         has_entry_point=bool(metadata.entry_points(group="torch_dynamo_backends", name="compilepath")),
@@ -66,8 +67,9 @@ def examine() -> Stack:
 def _fbgemm_build(packages: dict[str, str]) -> tuple[str, bool]:
     """A package's name is only a last resort: PyTorch's own index calls the CPU build `fbgemm-gpu` too."""
     spec = importlib.util.find_spec("fbgemm_gpu")
+    folder = Path(spec.origin).parent if spec and spec.origin else Path()
     try:
-        build = json.loads((Path(spec and spec.origin or "").parent / "docs" / "target.default.json.py").read_text())
+        build = json.loads((folder / "docs" / "target.default.json.py").read_text())
         return build["version"], build["variant"] == "cuda"
     except (OSError, ValueError, KeyError):
         name, version = next(iter(packages.items()), ("cpu", "(unknown version)"))
@@ -81,7 +83,7 @@ def _import_errors(modules: list[str]) -> dict[str, str]:
     result = subprocess.run([sys.executable, "-c", _TRY_IMPORTS, *modules], capture_output=True, text=True)
     if result.returncode == 0:
         return {}
-    module = (re.findall(r"^importing (\w+)$", result.stdout, re.MULTILINE) or modules[:1])[-1]
+    module = (re.findall(r"^importing (\w+)", result.stdout, re.MULTILINE) or modules[:1])[-1]
     error = re.search(r"^failed (.*)$", result.stdout, re.MULTILINE)
     return {module: error[1] if error else f"importing it crashes Python (status {result.returncode})"}
 
