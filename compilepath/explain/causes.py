@@ -6,7 +6,7 @@ from traceback import FrameSummary
 
 from compilepath._compat.observe import Compilation, Refusal
 from compilepath.explain.calls import Target
-from compilepath.explain.places import locate, spell
+from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
 
 # The first pattern that matches gives the remedy.
@@ -49,7 +49,8 @@ _RECOMPILE_REMEDIES = {
 def breaks(refusals: Sequence[Refusal]) -> tuple[Break, ...]:
     """Each frame above a break meets it again, so only the first report of a line counts."""
     found: dict[object, Break] = {}
-    for refusal in refusals:
+    # A break in one of our adapters is met again in the adapter's own frames, which name no line of the model.
+    for refusal in [each for each in refusals if innermost(each.stack) or "limit" in each.kind] or refusals:
         where, reason = locate(refusal.stack), refusal.kind
         if own := re.search(r"User-inserted graph break\. Message: (.+)", refusal.explanation):
             reason = own[1] if own[1] != "None" else reason
@@ -57,7 +58,7 @@ def breaks(refusals: Sequence[Refusal]) -> tuple[Break, ...]:
             reason = f"{reason}: {refusal.explanation}"
         fallback = refusal.hints[0] if refusal.hints else "Move this step out of the model, or write it in torch."
         remedy = _choose(_BREAK_REMEDIES, f"{reason} {refusal.context}") or fallback
-        found.setdefault(where or reason, Break(reason, where, remedy))
+        found.setdefault(innermost(refusal.stack) or reason, Break(reason, where, remedy))
     return tuple(found.values())
 
 

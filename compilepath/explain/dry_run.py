@@ -18,6 +18,7 @@ from compilepath.explain.calls import Arguments, Target, copied
 from compilepath.explain.modules import lookup_of, unadapted
 from compilepath.explain.places import locate
 from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
+from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.explain.tables import Routes, Uses
 from compilepath.export.replica import unwrap
@@ -49,7 +50,7 @@ def explain(
 
         def run(arguments: Arguments) -> None:
             nonlocal entry
-            backend.batch += 1
+            backend.batch, backend.samples = backend.batch + 1, Samples(target, arguments).count
             try:
                 entry(*copied(arguments))
             except NOT_ONE_GRAPH:
@@ -103,7 +104,7 @@ class _Recorder:
 
     def __init__(self, target: Target, kernels: str) -> None:
         self.compilepath_kernels, self._target = kernels, target
-        self.batch = -1
+        self.batch, self.samples = -1, 0
         self.graphs: list[Graph] = []
         self.failures: list[Fallback] = []
         self.uses = Uses()
@@ -119,5 +120,5 @@ class _Recorder:
             compiled = graph.forward
             self.failures.append(causes.failure(len(self.graphs), error))
         operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
-        self.graphs.append(Graph(self.batch, operations, *symbols.describe(graph, self._target)))
+        self.graphs.append(Graph(self.batch, operations, *symbols.describe(graph, self._target, self.samples)))
         return compiled

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 _MOST_NAMES = 3
+_MOST_GRAPHS = 6
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,10 @@ class Explanation:
             "Recompiles": [_entry(f"Batch {r.batch}: {r.reason}", r.where, r.remedy) for r in self.recompiles],
             "Fallbacks": list(self._fallbacks()),
             "Tables": list(self._tables()),
-            "Graphs": [_graph(number, graph) for number, graph in enumerate(self.graphs)],
+            "Graphs": [_graph(number, graph) for number, graph in enumerate(self.graphs[:_MOST_GRAPHS])],
         }
+        if len(self.graphs) > _MOST_GRAPHS:
+            sections["Graphs"].append(f"and {len(self.graphs) - _MOST_GRAPHS} more, in .graphs")
         parts = [f"{title}\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines]
         return "\n\n".join([f"{_count(self.batches, 'batch', 'batches')}: {', '.join(counts)}", *parts])
 

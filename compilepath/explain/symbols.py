@@ -19,7 +19,7 @@ _ONE_KEY = re.compile(r".*\['(?P<key>[^']*)'\]\.lengths\(\)\.size\(0\)$")
 _SIZES = sympy.Interval(0, sympy.oo)
 
 
-def describe(graph: fx.GraphModule, target: Target) -> tuple[tuple[Symbol, ...], tuple[Guard, ...]]:
+def describe(graph: fx.GraphModule, target: Target, samples: int) -> tuple[tuple[Symbol, ...], tuple[Guard, ...]]:
     """While `graph` is being compiled."""
     facts = observe.size_facts()
     # Symbols that the trace found equal are one. One that it fixed keeps its name, for the guard that did so.
@@ -32,7 +32,7 @@ def describe(graph: fx.GraphModule, target: Target) -> tuple[tuple[Symbol, ...],
         for symbol, found in sources.items()
         if symbol.is_Symbol and symbol in facts.hints
     }
-    names = _names(sizes)
+    names = _names(sizes, samples)
     named = {symbol: sympy.Symbol(name, integer=True) for symbol, name in names.items()}
     guards = simplified((test.xreplace(merged).xreplace(named), where) for test, where in facts.guards)
     used = {symbol for node in graph.graph.nodes for symbol in observe.symbols_in(node)}
@@ -41,8 +41,8 @@ def describe(graph: fx.GraphModule, target: Target) -> tuple[tuple[Symbol, ...],
     return (*symbols, *_from_data(graph, facts)), guards
 
 
-def _names(sizes: dict[Any, Symbol]) -> dict[Any, str]:
-    counts = [symbol for symbol, size in sizes.items() if any(map(_may_count_samples, size.sources))]
+def _names(sizes: dict[Any, Symbol], samples: int) -> dict[Any, str]:
+    counts = [s for s, size in sizes.items() if size.example == samples and any(map(_may_count_samples, size.sources))]
     batch = max(counts, key=lambda symbol: _likeness_to_batch(sizes[symbol]), default=None)
     names: dict[Any, str] = {}
     for symbol, size in sizes.items():
@@ -54,7 +54,7 @@ def _names(sizes: dict[Any, Symbol]) -> dict[Any, str]:
 def _may_count_samples(source: str) -> bool:
     if _ONE_KEY.match(source) or source.endswith(".inverse_indices()[1].size(1)"):
         return True
-    return source.endswith(".size(0)") and not _JAGGED.match(source) and not re.search(r"ids|indices|offsets", source)
+    return source.endswith(".size(0)") and not _JAGGED.match(source) and not re.search(r"offsets", source)
 
 
 def _likeness_to_batch(size: Symbol) -> tuple[bool, int]:

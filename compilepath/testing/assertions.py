@@ -19,6 +19,7 @@ from compilepath.adapters.export.errors import ExportError
 from compilepath.explain import Explanation, explain
 from compilepath.explain.calls import Target, copied
 from compilepath.explain.dry_run import Optimizers, find_recompiles, listed, observed
+from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.export import export
 from compilepath.export.outputs import plain_output
@@ -26,7 +27,6 @@ from compilepath.export.replica import unwrap
 from compilepath.graph.gradients import loss_in
 from compilepath.step import compile_step
 from compilepath.testing.awkward import derive
-from compilepath.testing.redraw import Example
 from compilepath.wrapper import compile
 
 LossFn = Callable[..., Any] | None
@@ -61,7 +61,7 @@ def assert_no_recompiles(
         else:
             compiled = compile_step(target.model, case.optimizers, loss_fn=loss_fn, kernels=kernels)
         recompiles = find_recompiles(lambda arguments: compiled(*copied(arguments)), case.calls, events, target)
-    single = [Example(target, arguments).samples == 1 for arguments in case.calls]
+    single = [Samples(target, arguments).count == 1 for arguments in case.calls]
     excused = next((number for number, each in enumerate(single) if each != single[0]), None)
     if unexpected := [case.names[each.batch] for each in recompiles if each.batch != excused]:
         case.fail(f"the model recompiles on {', '.join(unexpected)}", replace(case.explain(), recompiles=recompiles))

@@ -8,11 +8,12 @@ import torch
 from compilepath import adapters
 from compilepath.errors import log
 from compilepath.explain.calls import Arguments, Target, copied
+from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.export.replica import unwrap
 from compilepath.graph.gradients import loss_in
 from compilepath.testing.draw import Draw
-from compilepath.testing.redraw import Example
+from compilepath.testing.redraw import redrawn
 
 
 def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | None = None) -> dict[str, Arguments]:
@@ -29,8 +30,8 @@ def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | N
 
 def derive(target: Target, arguments: Arguments) -> dict[str, Arguments]:
     adapters.install()
-    example = Example(target, arguments)
-    if not (samples := example.samples):
+    example = Samples(target, arguments)
+    if not (samples := example.count):
         raise ValueError("the example has no samples to derive other batches from")
     recipes: dict[str, tuple[int, Any]] = {
         "more samples": (2 * samples + 3, ""),
@@ -47,7 +48,7 @@ def derive(target: Target, arguments: Arguments) -> dict[str, Arguments]:
             objection = None
             for keep_fixed in (False, True) if recipe[1] else (False,):
                 draw = Draw(samples, *recipe, keep_fixed)
-                batch = example.redrawn(draw)
+                batch = redrawn(example, draw)
                 if (draw.changed or not draw.change) and not (objection := _objection(target, batch, was_finite)):
                     batches[name] = batch
                     break

@@ -1,128 +1,40 @@
-"""Finds the samples and the bags in a call's arguments, and rebuilds them from a `Draw`."""
+"""Rebuilds a call's arguments from a `Draw`."""
 
-import importlib
-import re
-import sys
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from compilepath.adapters.module_lookup import Form
-from compilepath.explain.calls import Arguments, Target
-from compilepath.explain.modules import lookup_of
+from compilepath.explain.calls import Arguments
+from compilepath.explain.samples import FlatBags, Samples, flat_bags, labelled
 from compilepath.export.arguments import members_of, refilled
 from compilepath.testing.draw import Draw
 
 
-class _FlatBags(NamedTuple):
-    """Ids with offsets or lengths, as separate tensors side by side. The fields are their keys in a container."""
-
-    per_id: list[Any]
-    edges: Any
-    is_lengths: bool
-    counts: Any  # FBGEMM's `batch_size_per_feature_per_rank`, or None
-
-
-class Example:
-    def __init__(self, target: Target, arguments: Arguments) -> None:
-        self._named = {target.argument_name(position): value for position, value in enumerate(arguments)}
-        self._target = target
-        has_torchrec = sys.modules.get("torchrec") is not None
-        self._torchrec = importlib.import_module("compilepath.adapters.torchrec_resample") if has_torchrec else None
-        votes = list(self._votes(self._named))
-        # A size of one beside larger ones is there to be broadcast.
-        tally = Counter([size for size, sure in votes if sure and size > 1] or [size for size, sure in votes if sure])
-        self._guessed = not tally
-        self.samples = tally.most_common(1)[0][0] if tally else max((size for size, _ in votes), default=0)
-
-    def redrawn(self, draw: Draw) -> Arguments:
-        return tuple(self._redrawn(self._named, draw).values())
-
-    def _votes(self, value: Any) -> Iterator[tuple[int, bool]]:
-        """Sizes that may be the number of samples. Flat bags give only a guess: they may hold several features."""
-        if self._torchrec and (samples := self._torchrec.samples_in(value)) is not None:
-            yield samples, True
-        elif isinstance(value, Tensor):
-            yield from [(len(value), True)] if value.dim() else []
-        elif (members := _labelled(value)) is not None:
-            for flat in _flat_bags(members):
-                yield max(self._bag_counts(members, flat, None)[1]), False
-                members = {key: each for key, each in members.items() if key not in (*flat.per_id, flat.edges)}
-            for member in members.values():
-                yield from self._votes(member)
-
-    def _redrawn(self, value: Any, draw: Draw) -> Any:
-        if self._torchrec and self._torchrec.samples_in(value) is not None:
-            return self._torchrec.redrawn(value, draw)
+def redrawn(example: Samples, draw: Draw) -> Arguments:
+    def redraw(value: Any) -> Any:
+        if example.torchrec and example.torchrec.samples_in(value) is not None:
+            return example.torchrec.redrawn(value, draw)
         if isinstance(value, Tensor):
             return draw.rows(value)
-        members = _labelled(value)
-        if members is None:
+        if not (members := labelled(value)):
             return value
         new: dict[Any, Any] = {}
-        for flat in _flat_bags(members):
-            new |= self._redrawn_bags(members, flat, draw)
-        redrawn = [new[key] if key in new else self._redrawn(member, draw) for key, member in members.items()]
-        return refilled(value, dict(zip(members_of(value) or (), redrawn)))
+        for flat in flat_bags(members):
+            new |= _redrawn_bags(example, members, flat, draw)
+        values = [new[key] if key in new else redraw(member) for key, member in members.items()]
+        return refilled(value, dict(zip(members_of(value) or (), values)))
 
-    def _redrawn_bags(self, members: dict[Any, Any], flat: _FlatBags, draw: Draw) -> dict[Any, Any]:
-        edges = members[flat.edges]
-        old, old_counts = self._bag_counts(members, flat, None if self._guessed else self.samples)
-        lengths, counts, ids = draw.bags(old, old_counts, flat.counts is not None)
-        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(edges.dtype)
-        new = {key: members[key][ids] for key in flat.per_id}
-        new[flat.edges] = lengths if flat.is_lengths else offsets if len(edges) > len(old) else offsets[:-1]
-        if flat.counts is not None:
-            new[flat.counts] = draw.by_rank(counts, len(members[flat.counts][0]))
-        return new
-
-    def _bag_counts(self, members: dict[Any, Any], flat: _FlatBags, samples: int | None) -> tuple[Tensor, list[int]]:
-        """The bags' lengths, and how many of them each feature has."""
-        lengths, total = members[flat.edges], len(members[flat.per_id[0]])
-        if not flat.is_lengths:
-            closed = int(lengths[-1]) == total and len(lengths) != samples
-            lengths = (lengths if closed else torch.cat([lengths, lengths.new_full((1,), total)])).diff()
-        if flat.counts is not None:
-            return lengths, [sum(row) for row in members[flat.counts]]
-        lookups = (lookup_of(module, "auto") for _, module in self._target.named_modules())
-        options = [len(lengths) // samples] if samples else [Form(*each.form).features for each in lookups if each]
-        features = next((count for count in options if count and len(lengths) % count == 0), 1)
-        return lengths, [len(lengths) // features] * features
+    return tuple(redraw(example.named).values())
 
 
-def _labelled(value: Any) -> dict[Any, Any] | None:
-    members = members_of(value)
-    return members and dict(zip(getattr(value, "_fields", members), members.values()))
-
-
-def _flat_bags(members: dict[Any, Any]) -> list[_FlatBags]:
-    vectors = {key: each for key, each in members.items() if isinstance(each, Tensor) and each.dim() == 1}
-    integers = [key for key, each in vectors.items() if each.dtype in (torch.int32, torch.int64)]
-    found: list[_FlatBags] = []
-    # As in torch's and FBGEMM's own signatures, the ids come first.
-    for ids, key in zip(integers, integers[1:]):
-        edges, total, name = vectors[key], len(vectors[ids]), str(key).lower()
-        if not len(edges) or (found and found[-1].edges == ids):
-            continue
-        is_lengths = "length" in name and int(edges.sum()) == total and int(edges.min()) >= 0
-        rising = int(edges[0]) == 0 and bool((edges.diff() >= 0).all()) and int(edges[-1]) <= total
-        if is_lengths or (rising and ("offset" in name or int(edges[-1]) == total)):
-            one_per_bag = total in (len(edges), len(edges) - 1)  # then size alone cannot tell weights from labels
-            weights = [
-                other
-                for other, each in vectors.items()
-                if each.is_floating_point() and len(each) == total
-                if not one_per_bag or re.search("weight", str(other))
-            ]
-            counts = next((other for other, each in members.items() if _counts_bags(each, len(edges) - 1)), None)
-            found.append(_FlatBags([ids, *weights], key, is_lengths, counts))
-    return found
-
-
-def _counts_bags(value: Any, bags: int) -> bool:
-    if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
-        return False
-    return bool(value) and all(type(n) is int for row in value for n in row) and sum(map(sum, value)) == bags
+def _redrawn_bags(example: Samples, members: dict[Any, Any], flat: FlatBags, draw: Draw) -> dict[Any, Any]:
+    edges = members[flat.edges]
+    old, old_counts = example.bags(members, flat)
+    lengths, counts, ids = draw.bags(old, old_counts, flat.counts is not None)
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).to(edges.dtype)
+    new = {key: members[key][ids] for key in flat.per_id}
+    new[flat.edges] = lengths if flat.is_lengths else offsets if len(edges) > len(old) else offsets[:-1]
+    if flat.counts is not None:
+        new[flat.counts] = draw.by_rank(counts, len(members[flat.counts][0]))
+    return new

@@ -1,0 +1,99 @@
+"""Finds the samples and the bags in a call's arguments."""
+
+import importlib
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilepath.adapters.module_lookup import Form
+from compilepath.explain.calls import Arguments, Target
+from compilepath.explain.modules import lookup_of
+from compilepath.export.arguments import members_of
+
+
+class FlatBags(NamedTuple):
+    """Ids with offsets or lengths, as separate tensors side by side. The fields are their keys in a container."""
+
+    per_id: list[Any]
+    edges: Any
+    is_lengths: bool
+    counts: Any  # FBGEMM's `batch_size_per_feature_per_rank`, or None
+
+
+class Samples:
+    def __init__(self, target: Target, arguments: Arguments) -> None:
+        self.named = {target.argument_name(position): value for position, value in enumerate(arguments)}
+        has_torchrec = sys.modules.get("torchrec") is not None
+        self.torchrec = importlib.import_module("compilepath.adapters.torchrec_resample") if has_torchrec else None
+        self._target, self._known = target, 0
+        votes = list(self._votes(self.named))
+        # A size of one beside larger ones is there to be broadcast.
+        tally = Counter([size for size, sure in votes if sure and size > 1] or [size for size, sure in votes if sure])
+        self._known = tally.most_common(1)[0][0] if tally else 0
+        self.count = self._known or max((size for size, _ in votes), default=0)
+
+    def bags(self, members: dict[Any, Any], flat: FlatBags) -> tuple[Tensor, list[int]]:
+        """The bags' lengths, and how many of them each feature has."""
+        lengths, total = members[flat.edges], len(members[flat.per_id[0]])
+        if not flat.is_lengths:
+            closed = int(lengths[-1]) == total and len(lengths) != self._known
+            lengths = (lengths if closed else torch.cat([lengths, lengths.new_full((1,), total)])).diff()
+        if flat.counts is not None:
+            return lengths, [sum(row) for row in members[flat.counts]]
+        lookups = filter(None, (lookup_of(module, "auto") for _, module in self._target.named_modules()))
+        options = [len(lengths) // self._known] if self._known else [Form(*each.form).features for each in lookups]
+        features = next((count for count in options if count and len(lengths) % count == 0), 1)
+        return lengths, [len(lengths) // features] * features
+
+    def _votes(self, value: Any) -> Iterator[tuple[int, bool]]:
+        """Sizes that may be the number of samples. Flat bags give only a guess: they may hold several features."""
+        if self.torchrec and (samples := self.torchrec.samples_in(value)) is not None:
+            yield samples, True
+        elif isinstance(value, Tensor):
+            yield from [(len(value), True)] if value.dim() else []
+        elif members := labelled(value):
+            taken = set()
+            for flat in flat_bags(members):
+                yield max(self.bags(members, flat)[1]), False
+                taken.update(flat.per_id, [flat.edges])
+            for member in (member for key, member in members.items() if key not in taken):
+                yield from self._votes(member)
+
+
+def labelled(value: Any) -> dict[Any, Any] | None:
+    members = members_of(value)
+    return members and dict(zip(getattr(value, "_fields", members), members.values()))
+
+
+def flat_bags(members: dict[Any, Any]) -> list[FlatBags]:
+    vectors = {key: each for key, each in members.items() if isinstance(each, Tensor) and each.dim() == 1}
+    integers = [key for key, each in vectors.items() if each.dtype in (torch.int32, torch.int64)]
+    found: list[FlatBags] = []
+    # As in torch's and FBGEMM's own signatures, the ids come first.
+    for ids, key in pairwise(integers):
+        edges, total, name = vectors[key], len(vectors[ids]), str(key).lower()
+        if not len(edges) or (found and found[-1].edges == ids):
+            continue
+        is_lengths = "length" in name and int(edges.sum()) == total and int(edges.min()) >= 0
+        rising = int(edges[0]) == 0 and bool((edges.diff() >= 0).all()) and int(edges[-1]) <= total
+        if is_lengths or (rising and ("offset" in name or int(edges[-1]) == total)):
+            one_per_bag = total in (len(edges), len(edges) - 1)  # then size alone cannot tell weights from labels
+            weights = [
+                other
+                for other, each in vectors.items()
+                if each.is_floating_point() and len(each) == total and (not one_per_bag or "weight" in str(other))
+            ]
+            counts = next((other for other, each in members.items() if _counts_bags(each, len(edges) - 1)), None)
+            found.append(FlatBags([ids, *weights], key, is_lengths, counts))
+    return found
+
+
+def _counts_bags(value: Any, bags: int) -> bool:
+    if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
+        return False
+    return bool(value) and all(type(n) is int for row in value for n in row) and sum(map(sum, value)) == bags
