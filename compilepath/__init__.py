@@ -4,7 +4,17 @@ from compilepath import testing
 from compilepath.errors import InvalidBatchError, SlowPathWarning
 from compilepath.explain import explain
 from compilepath.export import export
+from compilepath.pipeline import CompiledAutogradPipeline
 from compilepath.step import compile_step
 from compilepath.wrapper import compile
 
-__all__ = ["InvalidBatchError", "SlowPathWarning", "compile", "compile_step", "explain", "export", "testing"]
+__all__ = [
+    "CompiledAutogradPipeline",
+    "InvalidBatchError",
+    "SlowPathWarning",
+    "compile",
+    "compile_step",
+    "explain",
+    "export",
+    "testing",
+]

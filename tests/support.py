@@ -1,6 +1,7 @@
 """Small models, seeded batches and comparisons with eager."""
 
 import random
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -141,3 +142,33 @@ def backend_compile(model, **options):
 
 def batches(count=4, first=0, **options):
     return [lambda seed=seed: batch(seed, **options) for seed in range(first, first + count)]
+
+
+def one_table_in_backward():
+    model = Ranker()
+    _apply_optimizer_in_backward(torch.optim.SGD, [next(model.tables.parameters())], {"lr": 0.1})
+    return model
+
+
+def by_row_and_dense(model):
+    _, by_row, *dense = model.parameters()
+    return [torch.optim.Adagrad([by_row], lr=0.1, eps=1e-3), torch.optim.Adam(dense, lr=0.01, eps=1e-3)]
+
+
+def eager_window_step(pair, number, steps, max_norm):
+    loss, _ = pair.reference(batch(number))
+    (loss / steps).backward()
+    if number % steps == steps - 1:
+        if max_norm:
+            nn.utils.clip_grad_norm_(pair.reference.parameters(), max_norm)
+        for optimizer in pair.reference_optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+    return loss
+
+
+def slow_warnings(train):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train()
+    return [str(each.message) for each in caught if each.category is compilepath.SlowPathWarning]

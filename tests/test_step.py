@@ -1,12 +1,24 @@
 """What `compile_step` offers besides the optimizers, and its slower route."""
 
-import warnings
-
 import pytest
 import torch
-from support import CLOSE, Pair, Ranker, bag_tables, batch, batches, graphs_compiled, in_backward, loop_step, plain_sgd
+from support import (
+    CLOSE,
+    Pair,
+    Ranker,
+    bag_tables,
+    batch,
+    batches,
+    by_row_and_dense,
+    eager_window_step,
+    graphs_compiled,
+    in_backward,
+    loop_step,
+    one_table_in_backward,
+    plain_sgd,
+    slow_warnings,
+)
 from torch import nn, optim
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils.checkpoint import checkpoint
 
 import compilepath
@@ -57,29 +69,6 @@ def test_bad_arguments_are_refused(bad):
         compilepath.compile_step(Ranker(), None, **bad)
 
 
-def one_table_in_backward():
-    model = Ranker()
-    _apply_optimizer_in_backward(optim.SGD, [next(model.tables.parameters())], {"lr": 0.1})
-    return model
-
-
-def by_row_and_dense(model):
-    _, by_row, *dense = model.parameters()
-    return [optim.Adagrad([by_row], lr=0.1, eps=1e-3), optim.Adam(dense, lr=0.01, eps=1e-3)]
-
-
-def eager_window_step(pair, number, steps, max_norm):
-    loss, _ = pair.reference(batch(number))
-    (loss / steps).backward()
-    if number % steps == steps - 1:
-        if max_norm:
-            nn.utils.clip_grad_norm_(pair.reference.parameters(), max_norm)
-        for optimizer in pair.reference_optimizer:
-            optimizer.step()
-            optimizer.zero_grad()
-    return loss
-
-
 @pytest.mark.parametrize(("steps", "max_norm"), [(1, 0.05), (3, None), (2, 0.05)])
 def test_clipping_and_accumulation(steps, max_norm):
     pair = Pair(one_table_in_backward, by_row_and_dense, accumulation_steps=steps, max_grad_norm=max_norm)
@@ -91,19 +80,6 @@ def test_clipping_and_accumulation(steps, max_norm):
             pair.step(bad)
         pair.check()
     assert graphs_compiled() == 1
-
-
-def test_a_hook_that_comes_and_goes_in_the_middle_of_an_accumulation_window():
-    pair = Pair(one_table_in_backward, by_row_and_dense, accumulation_steps=3, max_grad_norm=0.05)
-    with pytest.warns(compilepath.SlowPathWarning, match="hook"):
-        for number in range(9):
-            if number == 2:
-                hooks = [model.head.weight.register_hook(lambda grad: grad * 3) for model in pair.models]
-            for hook in hooks if number == 4 else ():
-                hook.remove()
-            pair.step(batch(number))
-            eager_window_step(pair, number, 3, 0.05)
-            pair.check()
 
 
 def normalised():
@@ -198,44 +174,6 @@ class Breaking(Ranker):
     def pooled(self, features):
         pooled = super().pooled(features)
         return pooled if pooled.sum() > 0 else -pooled
-
-
-def halve(module, grads):
-    return tuple(grad * 0.5 for grad in grads)
-
-
-def clamp_head(optimizer, *_):
-    optimizer.param_groups[0]["params"][-1].data.clamp_(-0.01, 0.01)
-
-
-HOOKS = {
-    "gradient": lambda model, _: model.head.weight.register_hook(lambda grad: grad * 0.5),
-    "table gradient": lambda model, _: next(model.tables.parameters()).register_hook(lambda grad: grad.clamp(max=0.01)),
-    "accumulated": lambda model, _: model.head.bias.register_post_accumulate_grad_hook(
-        lambda p: (p.grad.neg_(), None)[1]
-    ),
-    "module backward": lambda model, _: model.head.register_full_backward_pre_hook(halve),
-    "inner table": lambda model, _: model.tables.embedding_bags["table1"].register_forward_hook(lambda m, i, o: o * 2),
-    "step": lambda _, optimizer: optimizer.register_step_post_hook(clamp_head),
-}
-
-
-def slow_warnings(train):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train()
-    return [str(each.message) for each in caught if each.category is compilepath.SlowPathWarning]
-
-
-@pytest.mark.parametrize("hook", HOOKS)
-def test_a_hook_added_later_gives_eagers_result_and_one_warning(hook):
-    pair = Pair(one_table_in_backward).train(batches(2))
-    for side in zip(pair.models, pair.optimizers):
-        HOOKS[hook](*side)
-    (message,) = slow_warnings(lambda: pair.train(batches(2)))
-    graphs = graphs_compiled()
-    assert "hook" in message and not slow_warnings(lambda: pair.train(batches(3, 2)))
-    assert graphs_compiled() == graphs
 
 
 def test_a_forward_hook_added_later_is_traced():

@@ -39,6 +39,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return any(getattr(tensor, name) for name in HOOK_ATTRIBUTES)
 
 
+def gradient_hooks(tensor: Tensor) -> list[list[Callable[[Tensor], Any]]]:
+    """Those that take the gradient, and those that take the tensor once `.grad` is set."""
+    return [list((getattr(tensor, name) or {}).values()) for name in HOOK_ATTRIBUTES]
+
+
 def storageless_like(cls: type, tensor: Tensor) -> Any:
     return _make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)
 

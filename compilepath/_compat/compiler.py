@@ -23,6 +23,8 @@ else:
 _compile_fx = require("torch._inductor.compile_fx:compile_fx")
 _compile_fx_inner = require("torch._inductor.compile_fx:compile_fx_inner")
 _inductor_config = require("torch._inductor:config")
+_autograd_config = require("torch._functorch:config")
+_boxed = require("torch._functorch.aot_autograd:make_boxed_func")
 _mode_options = require("torch._inductor:list_mode_options")
 _shape_config = require("torch.fx.experimental:_config")
 _tracing_context = require("torch._guards:TracingContext.get")
@@ -52,13 +54,29 @@ def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any
 
 
 def run_inductor(
-    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], passes: Sequence[GraphPass]
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: dict[str, Any],
+    passes: Sequence[GraphPass],
+    lower: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """`passes` see the functional ATen graph, ahead of Inductor's own."""
     hook = "post_grad_custom_pre_pass"
     users_pass = settings.get(hook, getattr(_inductor_config, hook))
     ours = _Passes(passes, users_pass)
-    return _compile_fx(graph, list(inputs), inner_compile=_lower, config_patches={**settings, hook: ours})
+    return _compile_fx(graph, list(inputs), inner_compile=lower or _lower, config_patches={**settings, hook: ours})
+
+
+def run_inductor_on_forward(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], passes: Sequence[GraphPass]
+) -> Callable[..., Any]:
+    """For a graph whose backward pass compiled autograd will take, which AOTAutograd's cache does not keep."""
+    with _autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return run_inductor(graph, inputs, settings, passes, _lower_forward)
+
+
+def _lower_forward(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
+    return _boxed(graph) if keywords.get("is_backward") else _compile_fx_inner(graph, inputs, **keywords)
 
 
 def _lower(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
@@ -150,6 +168,10 @@ def graphs_compiled() -> int:
 def was_written(fake: Tensor) -> bool:
     """Whether the traced code changed this tensor, or a view of it, in place."""
     return fake.is_inference() or fake._version > 0
+
+
+def writes_in_place(node: fx.Node) -> bool:
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
 
 
 def is_assertion(node: fx.Node) -> bool:

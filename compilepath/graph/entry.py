@@ -18,7 +18,12 @@ _numbers = itertools.count()
 
 class Entry:
     def __init__(
-        self, function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool, dynamic: bool | None = None
+        self,
+        function: Callable[..., Any],
+        backend: Callable[..., Any],
+        fullgraph: bool,
+        dynamic: bool | None = None,
+        marks: bool = True,
     ) -> None:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
@@ -27,7 +32,7 @@ class Entry:
         code = entry.__code__.replace(co_name=f"entry_{next(_numbers)}")
         own = types.FunctionType(code, dict(entry.__globals__), code.co_name, None, entry.__closure__)
         self._compiled = torch.compile(own, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
-        self._marks = dynamic is not False
+        self._marks = marks and dynamic is not False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         adapters.install()

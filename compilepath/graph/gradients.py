@@ -45,15 +45,19 @@ class NoLoss(Exception):
 
 @dataclass
 class Gradients:
-    graph: fx.GraphModule  # takes the forward graph's inputs
+    """Positions are among the forward graph's inputs."""
+
+    graph: fx.GraphModule  # takes those inputs, unless it is a backward pass alone
     fakes: list[Any]
     outputs: list[fx.Node]
     grads: dict[int, fx.Node]  # by the position of the input
     lookups: list[tuple[int, fx.Node]]  # each `hand_over`, with the position of its handle
+    sound: fx.Node | None = None  # for a backward pass alone: the input that says the batch was sound
+    after: Sequence[fx.Node] = ()  # and what must be computed before any parameter changes
 
 
 def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: float) -> Gradients:
-    count = _return_loss(forward)
+    count = return_loss(forward)
     fakes = compiler.fake_inputs(inputs)
     sources = [index for index, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad]
 
@@ -78,13 +82,11 @@ def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: 
         for index, grad in zip(sources, results[count:])
         if grad is not None and not owner_if_handle(inputs[index])
     }
-    lookups = [
-        (placeholders.index(_origin(node.all_input_nodes[0])), node) for node in calls_to(graph.graph, hand_over)
-    ]
+    lookups = [(placeholders.index(origin(node.all_input_nodes[0])), node) for node in calls_to(graph.graph, hand_over)]
     return Gradients(graph, fakes, list(results[:count]), grads, lookups)
 
 
-def _return_loss(forward: fx.GraphModule) -> int:
+def return_loss(forward: fx.GraphModule) -> int:
     """Adds the marked loss to the outputs. Returns how many there were."""
     markers = calls_to(forward.graph, _loss_marker)
     output = forward.graph.output_node()
@@ -94,7 +96,7 @@ def _return_loss(forward: fx.GraphModule) -> int:
     return len(outputs)
 
 
-def _origin(node: fx.Node) -> fx.Node:
+def origin(node: fx.Node) -> fx.Node:
     while node.op != "placeholder":
         node = node.all_input_nodes[0]  # a saved tensor comes back detached
     return node

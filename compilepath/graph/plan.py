@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from compilepath.graph.replay import Recorder
 from compilepath.graph.verdicts import Verdicts
 from compilepath.ops.library import new_handle, owner_if_handle, owner_of
 from compilepath.optim import rows, slots
+from compilepath.optim.hooks import ParameterHooks, has_accumulation_hooks
 from compilepath.optim.rules import Rule
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.sparse.batch import Call
@@ -32,6 +34,18 @@ class Training:
     average: Callable[[Sequence[Tensor], Sequence[Any]], list[Any]] | None = None
 
 
+class Hooks(Enum):
+    """What a graph does with the gradient hooks of parameters."""
+
+    ABSENT = auto()  # it holds both passes, and would skip them
+    TRACED = auto()  # compiled autograd has put them into it
+    CALLED = auto()  # an operator in it runs their Python
+
+
+class UnservedHook(slots.NeedsEager):
+    """The next kind of `Hooks` would serve."""
+
+
 class Update(NamedTuple):
     """A parameter with a dense gradient, as the graph sees it."""
 
@@ -41,6 +55,8 @@ class Update(NamedTuple):
     in_backward: bool
     coefficients: int
     layouts: tuple[Any, ...]  # of the inputs that it adds
+    is_added: bool  # the parameter itself is the first of them
+    calls_hooks: bool
 
 
 class Structure(NamedTuple):
@@ -60,7 +76,9 @@ class Plan:
         differentiated: Sequence[int],
         lookups: Sequence[tuple[int, Sequence[int]]],
         watch: Watch,
+        hooks: Hooks = Hooks.ABSENT,
     ) -> None:
+        self._hooks, self._hooked = hooks, ParameterHooks()
         self.handle = new_handle(self)
         self._training, self._watch = training, watch
         self._called = [owner_of(inputs[position]).tables.select(features) for position, features in lookups]
@@ -86,11 +104,12 @@ class Plan:
         by_row: dict[bool, list[slots.Slot]] = {True: [], False: []}
         for key, parameter in {**direct, **tables}.items():
             position, slot = positions.get(key), self._slot(parameter)
+            hooked = self._calls_hooks(parameter, slot, key in tables)
             # A table that the graph also reads directly must be written by the graph, to keep the two in order.
-            if slot and key in tables and position is None and slot.rule.row_action:
+            if slot and key in tables and position is None and slot.rule.row_action and not hooked:
                 by_row[slot.owner.in_backward].append(slot)
                 continue
-            updates.append(self._dense_update(parameter, position, key in tables, slot))
+            updates.append(self._dense_update(parameter, position, key in tables, slot, hooked))
             self.updated.append(parameter)
             dense += [slot] if slot else []
 
@@ -123,14 +142,29 @@ class Plan:
         owner = slots.attached_owner(parameter, self._watch) or self._owners.get(id(parameter))
         if owner is None:
             return None
-        if self._watch.gradient_hooks(parameter):
-            raise slots.NeedsEager("a parameter has a gradient hook")
         if not owner.in_backward:
             self._stepped.append(parameter)
         return slots.read_slot(parameter, owner, self._watch)
 
-    def _dense_update(self, parameter: Tensor, position: int | None, is_table: bool, slot: slots.Slot | None) -> Update:
-        added = [parameter] if position is None else []
+    def _calls_hooks(self, parameter: Tensor, slot: slots.Slot | None, is_table: bool) -> bool:
+        """Autograd itself runs the hooks of a tensor that no optimizer has, when the graph has given its gradient."""
+        if (slot is None and self._hooks is not Hooks.TRACED) or not self._watch.gradient_hooks(parameter):
+            return False
+        after_accumulation = self._watch.value(has_accumulation_hooks, parameter)
+        if self._hooks is Hooks.TRACED and slot and not is_table and not after_accumulation:
+            return False
+        if self._hooks is not Hooks.CALLED or slot is None:
+            raise UnservedHook("a parameter has a gradient hook")
+        if after_accumulation and self._training.accumulation.steps > 1:
+            raise slots.NeedsEager("a post-accumulate-grad hook must see gradients accumulate in .grad")
+        self._hooked.slots.append(slot)
+        return True
+
+    def _dense_update(
+        self, parameter: Tensor, position: int | None, is_table: bool, slot: slots.Slot | None, hooked: bool
+    ) -> Update:
+        is_added = position is None or (self._hooks is not Hooks.ABSENT and bool(slot or is_table))
+        added = [parameter] if is_added else []
         if is_table:
             if any(id(parameter) in each.sparse for each in self._called):
                 raise slots.NeedsEager("a sparse=True table has an update that needs its sparse gradient")
@@ -150,9 +184,8 @@ class Plan:
             coefficients = len(slot.rule.coefficients(slots.plain_numbers(slot.owner.group), 1))
         self.extra_inputs += added
         layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in added)
-        return Update(
-            position, is_table, slot and slot.rule, bool(slot and slot.owner.in_backward), coefficients, layouts
-        )
+        rule, in_backward = (slot.rule, slot.owner.in_backward) if slot else (None, False)
+        return Update(position, is_table, rule, in_backward, coefficients, layouts, is_added, hooked)
 
     def holds(self, inputs: Sequence[Any]) -> bool:
         return (
@@ -192,6 +225,7 @@ class Plan:
                 part.commit(by)
         if accumulation.steps > 1:
             accumulation.advance(self._stepped)
+        self._hooked.undo_unwanted_updates()
 
     def abandon(self) -> None:
         """After a bad batch."""
@@ -208,6 +242,9 @@ class Plan:
 
     def dense_gradients(self, calls: list[Call]) -> list[Tensor]:
         return rows.dense_gradients({id(table): table for table in self._dense_tables}, self._called, calls)
+
+    def run_hooks(self, grads: list[Tensor]) -> list[Tensor]:
+        return self._hooked.run(grads)
 
     def squared_norm(self, calls: list[Call]) -> Tensor:
         accumulation = self._training.accumulation

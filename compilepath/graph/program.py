@@ -12,7 +12,7 @@ from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
 from compilepath.graph.capacities import NotReplayable, Roles, find_roles
 from compilepath.graph.gradients import Gradients, NoLoss, trace_gradients
-from compilepath.graph.plan import Plan, Training
+from compilepath.graph.plan import Hooks, Plan, Training, UnservedHook
 from compilepath.graph.replay import Replayer
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
@@ -24,12 +24,25 @@ from compilepath.sparse import faults
 class Declined(Exception):
     """The graph did not run and changed nothing. Until `watch` sees a change, it would decline again."""
 
-    def __init__(self, reason: str, watch: Watch | None) -> None:
-        self.reason, self.watch = reason, watch
+    def __init__(self, reason: str, watch: Watch | None, for_hook: bool = False) -> None:
+        self.reason, self.watch, self.for_hook = reason, watch, for_hook
 
 
 class Outdated(Exception):
     """The graph did not run: the optimizers have changed in a way that needs another one."""
+
+
+def raising_when_run(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """Raised from a backend, these would reach the user as a compiler failure. So the "graph" raises them."""
+    try:
+        return build()
+    except (Declined, NoLoss, OptimizerStateError) as error:
+        failure = error
+
+    def fail(*arguments: Any) -> NoReturn:
+        raise failure
+
+    return fail
 
 
 class StepBackend:
@@ -38,24 +51,27 @@ class StepBackend:
         self.compilepath_kernels = settings.kernels
 
     def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        # Raised from here, these would reach the user as a compiler failure. So the "graph" raises them.
-        try:
-            return with_rewrites(forward, inputs, self._settings.kernels, self._compile)
-        except (Declined, NoLoss, OptimizerStateError) as error:
-            failure = error
+        return raising_when_run(lambda: with_rewrites(forward, inputs, self._settings.kernels, self._compile))
 
-        def fail(*arguments: Any) -> NoReturn:
-            raise failure
-
-        return fail
-
-    def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> "Program":
-        return Program(forward, inputs, self._settings, self._training)
+    def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        gradients = trace_gradients(forward, inputs, 1 / self._training.accumulation.steps)
+        program = Program(gradients, inputs, self._settings, self._training, forward=forward)
+        return lambda *inputs: program.run(inputs, inputs, [])
 
 
 class Program:
-    def __init__(self, forward: fx.GraphModule, inputs: Sequence[Any], settings: Settings, training: Training) -> None:
-        gradients = trace_gradients(forward, inputs, 1 / training.accumulation.steps)
+    """`inputs` are the forward graph's. `forward` is that graph, unless `gradients` has the backward pass alone."""
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        inputs: Sequence[Any],
+        settings: Settings,
+        training: Training,
+        forward: fx.GraphModule | None = None,
+        hooks: Hooks = Hooks.ABSENT,
+    ) -> None:
+        self._hooks = hooks
         self._training = training
         self._differentiated = list(gradients.grads)
         self._lookups: list[Any] = [(position, node.args[7]) for position, node in gradients.lookups]
@@ -85,8 +101,10 @@ class Program:
         if roles:
             self._compiled = Replayer(self._compiled, roles, training.recorder, plan.device)
 
-    def _find_roles(self, forward: fx.GraphModule, inputs: Sequence[Any], gradients: Gradients) -> Roles | None:
+    def _find_roles(self, forward: fx.GraphModule | None, inputs: Sequence[Any], gradients: Gradients) -> Roles | None:
         try:
+            if forward is None:
+                raise NotReplayable("its backward pass is compiled autograd's")
             if obstacle := self._plan.obstacle_to_replay():
                 raise NotReplayable(obstacle)
             return find_roles(
@@ -100,9 +118,9 @@ class Program:
     def _new_plan(self, inputs: Sequence[Any]) -> Plan:
         watch = Watch()
         try:
-            return Plan(self._training, inputs, self._differentiated, self._lookups, watch)
+            return Plan(self._training, inputs, self._differentiated, self._lookups, watch, self._hooks)
         except NeedsEager as obstacle:
-            raise Declined(str(obstacle), watch) from None
+            raise Declined(str(obstacle), watch, isinstance(obstacle, UnservedHook)) from None
 
     def _current_plan(self, inputs: Sequence[Any]) -> Plan:
         verdicts = self._training.verdicts
@@ -120,15 +138,15 @@ class Program:
             self._plan.holds(inputs)
         return self._plan
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any], arguments: Sequence[Any], reports: list[faults.Report]) -> Sequence[Any]:
+        """`arguments` are for the graph of gradients. `reports` has those of a forward pass that ran apart."""
         plan = self._current_plan(inputs)
         if not plan.continues_window():
             raise Declined("the batches of one accumulation window train different parameters", None)
         random_state = torch.get_rng_state() if self._draws_random else None
-        reports: list[faults.Report] = []
         try:
             with torch.no_grad(), compiler.autocast_off(), faults.collecting(reports):
-                results = self._compiled(*inputs, plan.handle, plan.prepare(), *plan.extra_inputs)
+                results = self._compiled(*arguments, plan.handle, plan.prepare(), *plan.extra_inputs)
             if plan.needs_verdict:
                 while reports:
                     faults.submit(reports.pop(0))

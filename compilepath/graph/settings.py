@@ -36,3 +36,7 @@ class Settings:
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return compiler.run_inductor(graph, inputs, self.inductor, PASSES)
+
+    def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Leaves the backward pass to compiled autograd."""
+        return compiler.run_inductor_on_forward(graph, inputs, self.without_inductors_replay().inductor, PASSES)

@@ -14,6 +14,7 @@ from compilepath.graph.gradients import Gradients
 from compilepath.graph.nodes import calls_to, value
 from compilepath.graph.plan import Plan, Training, Update
 from compilepath.ops.fbgemm import fbgemm_backward, fbgemm_lookup
+from compilepath.ops.hooks import relay_verdict, run_hooks
 from compilepath.ops.library import CHECKS
 from compilepath.ops.lookup import pool, weight_gradient
 from compilepath.ops.update import dense_gradients, squared_norm, update_tables
@@ -56,6 +57,9 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
         for index, (check, _, _) in enumerate(roles.counted):
             with graph.inserting_before(check):
                 check.args = (*check.args[:9], graph.call_function(aten.select.int, (counts, 0, index)))
+    if gradients.sound is not None:
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            graph.call_function(relay_verdict, (gradients.sound, []))
     kept = _order_fbgemm_updates(graph)
     # Columns of the hand-overs' arguments: gradients, ids, and so on.
     calls = [list(column) for column in zip(*(fx.map_arg(node.args[1:7], proxy) for _, node in gradients.lookups))]
@@ -65,6 +69,8 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
         grads = dense_gradients(plan, after, [table.value for table in tables], *calls)
         for index, table in enumerate(tables):
             table.grad = grads[index] if table.grad is None else table.grad + grads[index]
+    if gradients.sound is not None:
+        _finish_backward(parameters, plan, proxy(gradients.sound), list(map(proxy, gradients.after)))
     if training.average is not None:
         for each, grad in zip(parameters, training.average(made_for.updated, [each.grad for each in parameters])):
             each.grad = grad
@@ -89,6 +95,19 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
     graph.output((*gradients.outputs, *returned, *kept))
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
     gradients.graph.recompile()
+
+
+def _finish_backward(parameters: list[_Parameter], plan: Value, sound: Value, after: list[Value]) -> None:
+    """Saved tensors may be views of parameters, unknown to the compiler, and hooks may read them.
+
+    So hooks wait for the whole backward pass, and every write waits for both.
+    """
+    hooked = [each for each in parameters if each.update.calls_hooks]
+    if hooked:
+        grads = run_hooks(plan, after, [each.grad for each in hooked])
+        for index, each in enumerate(hooked):
+            each.grad = grads[index]
+    relay_verdict(sound, [*after, *(each.grad for each in hooked)])
 
 
 def _order_fbgemm_updates(graph: fx.Graph) -> list[fx.Node]:
@@ -122,11 +141,13 @@ def _new_inputs(graph: fx.Graph, proxy: Any) -> Iterator[Value]:
 def _parameter(
     update: Update, gradients: Gradients, training: Training, inputs: Iterator[Value], proxy: Any
 ) -> _Parameter:
-    if update.position is None:
-        parameter = _Parameter(update, next(inputs), update.layouts[0][2], None)
+    grad = None if update.position is None else gradients.grads.get(update.position)
+    if update.is_added:
+        parameter = _Parameter(update, next(inputs), update.layouts[0][2], grad and proxy(grad))
+    elif update.position is None or gradients.sound is not None:  # only its gradient is wanted
+        parameter = _Parameter(update, None, value(grad).dtype, proxy(grad))
     else:
         node = list(gradients.graph.graph.find_nodes(op="placeholder"))[update.position]
-        grad = gradients.grads.get(update.position)
         parameter = _Parameter(update, proxy(node), value(node).dtype, grad and proxy(grad))
     if update.rule is not None:
         parameter.state = [next(inputs) for _ in update.rule.state_names]

@@ -1,0 +1,169 @@
+"""The ways to run a training step, and the choice among them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compilepath import adapters
+from compilepath._compat import compiled_autograd, shapes
+from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath._compat.watch import Watch
+from compilepath.adapters.inputs import varying_dims
+from compilepath.errors import OptimizerStateError, already_warned, warn_slow
+from compilepath.graph.captured import CapturingBackend
+from compilepath.graph.entry import Entry
+from compilepath.graph.forward import ForwardBackend
+from compilepath.graph.gradients import NoLoss, mark_loss
+from compilepath.graph.parts import finish_in_parts, take_over_window
+from compilepath.graph.plan import Training
+from compilepath.graph.program import Declined, Outdated, StepBackend
+from compilepath.graph.settings import Settings
+
+_NO_LOSS = (
+    "the step needs a loss: one number that requires a gradient, as the model's output or its first element. "
+    "If the model returns something else, pass loss_fn."
+)
+
+
+class _Route(ABC):
+    def __init__(self, forward: Callable[..., Any], training: Training, settings: Settings) -> None:
+        def marked_forward(*args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            mark_loss(output)
+            return output
+
+        self._forward, self._training, self._settings = marked_forward, training, settings
+        self.declined: Declined | None = None
+        self._start_over()
+
+    @abstractmethod
+    def _start_over(self) -> None: ...
+
+    @abstractmethod
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Raises `Declined`, and remembers it."""
+        try:
+            return self._run(args, kwargs)
+        except Outdated:
+            self._start_over()
+            return self.run(args, kwargs)
+        except OptimizerStateError:
+            self._start_over()
+            raise
+        except NOT_ONE_GRAPH as error:
+            reason = f"the forward pass does not trace into one graph ({_summary(error)})"
+            self.declined = Declined(reason, Watch(), for_hook=True)  # Dynamo refuses some hooks in these words
+            raise self.declined from None
+        except Declined as declined:
+            self.declined = Declined(declined.reason, declined.watch, declined.for_hook)  # without its traceback
+            if declined.watch is not None:
+                self._start_over()
+            raise
+
+    def reconsider(self) -> None:
+        if self.declined and not (self.declined.watch and self.declined.watch.holds()):
+            self.declined = None
+
+
+class _OneGraph(_Route):
+    def _start_over(self) -> None:
+        self._entry = Entry(self._forward, StepBackend(self._settings, self._training), fullgraph=True)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._entry(*args, **kwargs)
+
+
+class _TwoGraphs(_Route):
+    """A forward graph, and compiled autograd's backward graph with the updates."""
+
+    def _start_over(self) -> None:
+        self._backend = CapturingBackend(self._settings, self._training)
+        self._entry = Entry(self._forward, self._backend, fullgraph=True)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        adapters.install()
+        marked = shapes.mark_dynamic(varying_dims((*args, *kwargs.values())))  # the backward graph reads some too
+        try:
+            with compiled_autograd.capturing():
+                output = self._entry(*args, **kwargs)
+                forward = self._backend.take_pass()
+                captured = forward.capture()
+            try:
+                forward.train(captured)
+            except Declined as declined:
+                raise _DeclinedLate(declined, output, forward.backward_uncompiled) from None
+            return output
+        finally:
+            shapes.unmark(marked)
+
+
+class _DeclinedLate(Declined):
+    """The forward pass has run, and must not run again."""
+
+    def __init__(self, declined: Declined, output: Any, backward: Callable[[], None]) -> None:
+        super().__init__(declined.reason, declined.watch)
+        self.output, self.backward = output, backward
+
+
+class Routes:
+    """Takes the fastest route that gives eager's result. With `captures`, the step is never a single graph."""
+
+    def __init__(self, forward: Callable[..., Any], training: Training, settings: Settings, captures: bool) -> None:
+        kinds = (_TwoGraphs,) if captures else (_OneGraph, _TwoGraphs)
+        self._routes = [kind(forward, training, settings) for kind in kinds]
+        self._training = training
+        self._forward_only = Entry(forward, ForwardBackend(settings), fullgraph=False)
+        self._in_parts = False
+        self._explained: set[str] = set()
+
+    def train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        quiet = already_warned.set(True)
+        try:
+            return self._train(args, kwargs)
+        except NoLoss:
+            raise ValueError(_NO_LOSS) from None
+        finally:
+            already_warned.reset(quiet)
+
+    def evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.no_grad():
+            return self._forward_only(*args, **kwargs)
+
+    def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._training.accumulation.done:
+            self._in_parts = False
+            for route in self._routes:
+                route.reconsider()
+        for route in () if self._in_parts else self._routes:
+            if route.declined is None:
+                try:
+                    return route.run(args, kwargs)
+                except _DeclinedLate as late:
+                    self._leave_graphs(late)
+                    return finish_in_parts(self._training, late.output, late.backward)
+                except Declined:
+                    pass
+            if route is self._routes[-1] or not route.declined.for_hook:  # type: ignore[union-attr]
+                self._leave_graphs(route.declined)  # type: ignore[arg-type]
+                break
+        return finish_in_parts(self._training, self._forward_only(*args, **kwargs))
+
+    def _leave_graphs(self, declined: Declined) -> None:
+        """For the rest of this accumulation window."""
+        if declined.reason not in self._explained:
+            self._explained.add(declined.reason)
+            message = f"the backward pass and the optimizers run outside the graph, because {declined.reason}."
+            warn_slow(message, always=True)
+        self._training.verdicts.settle(wait=True)
+        self._in_parts = True
+        take_over_window(self._training)
+
+
+def _summary(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines()]
+    details = [line for line in lines if line.startswith(("Explanation:", "File "))]
+    return "; ".join([lines[0], *details[:1], *details[1:][-1:]])
