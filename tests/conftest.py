@@ -14,9 +14,6 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 # pytest puts a handler on every logger that does not propagate, and with one here torch dumps every graph it makes.
 logging.getLogger("torch.__trace").propagate = True
 
-# pytest gives every logger a handler, and with one torch prints each graph at each stage of each compilation.
-logging.getLogger("torch.__trace").addHandler = lambda handler: None
-
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -24,6 +24,7 @@ _MADE_WHILE_TRACING = tuple(
     require(f"torch._dynamo.variables.base:{kind}MutationNew") for kind in ("Value", "Attribute")
 )
 require("torch._dynamo.compiled_autograd:AutogradCompilerInstance.validate_outputs")
+_HOOKS_OF_FORWARD = "_compiled_autograd_backward_state"
 
 
 class Captured(NamedTuple):
@@ -65,7 +66,10 @@ def capturing() -> Iterator[None]:
 
 def capture(loss: Tensor, seed: Tensor, leaves: Sequence[Tensor]) -> Captured:
     """Inside `capturing`. Nothing runs, and the loss can still be differentiated afterwards."""
+    state = getattr(loss.grad_fn, _HOOKS_OF_FORWARD, None)
     torch.autograd.grad(loss, leaves, seed, retain_graph=True, allow_unused=True)
+    if state is not None and getattr(loss.grad_fn, _HOOKS_OF_FORWARD) is None:
+        setattr(loss.grad_fn, _HOOKS_OF_FORWARD, state)  # tracing takes it away
     return _taken.pop()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -71,8 +72,18 @@ def run_inductor_on_forward(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], passes: Sequence[GraphPass]
 ) -> Callable[..., Any]:
     """For a graph whose backward pass compiled autograd will take, which AOTAutograd's cache does not keep."""
-    with _autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-        return run_inductor(graph, inputs, settings, passes, _lower_forward)
+    log = logging.getLogger("torch._functorch._aot_autograd.graph_compile")
+    log.addFilter(_is_not_about_unused_backward)
+    try:
+        with _autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+            return run_inductor(graph, inputs, settings, passes, _lower_forward)
+    finally:
+        log.removeFilter(_is_not_about_unused_backward)
+
+
+def _is_not_about_unused_backward(record: logging.LogRecord) -> bool:
+    """Inductor refuses a backward graph with hooks on modules, and says so at length. That graph never runs."""
+    return "failed to eagerly compile backwards" not in str(record.msg)
 
 
 def _lower_forward(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:

@@ -25,6 +25,7 @@ class Declined(Exception):
     """The graph did not run and changed nothing. Until `watch` sees a change, it would decline again."""
 
     def __init__(self, reason: str, watch: Watch | None, for_hook: bool = False) -> None:
+        super().__init__(reason)
         self.reason, self.watch, self.for_hook = reason, watch, for_hook
 
 
