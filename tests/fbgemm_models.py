@@ -17,6 +17,16 @@ from torch import nn
 ROWS = 40
 DECAYING = {"weight_decay": 0.1, "weight_decay_mode": WeightDecayMode.L2}
 
+# FBGEMM's own fake kernels for these differ from the real ones. They are not ours to replace, so no adapter calls them.
+DRIFTED = {
+    "all_to_one_device": "only the real kernel returns its inputs",
+    "group_index_select_dim0": "a saved tensor has another size",
+    "kt_regroup_arguments": "the fake results are floats",
+    "new_unified_tensor": "the fake result has another size",
+    "regroup_keyed_tensor": "it calls kt_regroup_arguments",
+    "sum_reduce_to_one": "the fake result is on the meta device",
+}
+
 
 def split_tables(widths=(8, 4), optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, tables_of_features=(0, 0, 1), **options):
     specs = [(ROWS, width, EmbeddingLocation.HOST, ComputeDevice.CPU) for width in widths]

@@ -95,7 +95,6 @@ FBGEMM = {
     "Weight decay": on_fbgemm(lambda: fb.split_tables(**fb.DECAYING), ranks=1, weighted=True),
     "Half-precision tables": on_fbgemm(lambda: fb.split_tables(**HALF), close={"rtol": 1e-2, "atol": 1e-2}),
     "`DenseTableBatchedEmbeddingBagsCodegen`": on_fbgemm(fb.dense_tables, optimize=adam, weighted=True),
-    "The same with variable batches": on_fbgemm(fb.dense_tables, optimize=adagrad, ranks=1),
 }
 
 

@@ -55,7 +55,7 @@ def _as_tensor(context: Any) -> None:
     rows = output.resolve_source_value(source) if hasattr(output, "resolve_source_value") else _evaluate(output, source)
     if not rows or any(len(row) != len(rows[0]) or any(type(size) is not int for size in row) for row in rows):
         return
-    _make_elements_dynamic(translator, source, rows)
+    _make_elements_dynamic(translator, source, rows, any(row.is_realized() for row in variable.items))
     # The first row's length fixes the shape: ragged rows fail to convert.
     _install_guard(_GetItemSource(source, 0).make_guard(_SEQUENCE_LENGTH))
     guards = output.guards.inner
@@ -70,17 +70,15 @@ def _evaluate(output: Any, source: Any) -> Any:
     return eval(source.name, {"L": output.local_scope, "G": output.global_scope})
 
 
-def _make_elements_dynamic(translator: Any, source: Any, rows: list[list[int]]) -> None:
+def _make_elements_dynamic(translator: Any, source: Any, rows: list[list[int]], already_read: bool) -> None:
     """Elements that the model reads itself become symbols at once, not each when it is first seen to change."""
-    guarded = {guard.name for guard in translator.output.guards if "CONSTANT_MATCH" in guard.create_fn_name()}
-    late = False
     for index, row in enumerate(rows):
-        for rank, size in enumerate(row):
+        for rank in range(len(row)):
             name = _GetItemSource(_GetItemSource(source, index), rank).name
-            for seen in (size, size + 1):
-                _record_size(translator, name, _scalar_entry(seen))
-            late = late or name in guarded
-    if late and not getattr(translator.speculation_log, "compilepath_restarted", False):
+            for seen in (-1, -2):
+                _record_size(translator.output.root_tx, name, _scalar_entry(seen))
+    restarted = vars(translator.speculation_log).setdefault("compilepath_restarted", set())
+    if already_read and source.name not in restarted:
+        restarted.add(source.name)
         translator.speculation_log.clear()
-        translator.speculation_log.compilepath_restarted = True
         raise _RestartAnalysis(restart_reason="batch sizes are dynamic")

@@ -1,6 +1,9 @@
 """Questions for the dispatcher."""
 
 from collections.abc import Callable
+from typing import Any
+
+from torch.library import Library
 
 from compilepath._compat.probe import require
 
@@ -12,3 +15,8 @@ def has_fake_kernel(operator: str) -> bool:
     """Whether fake tensors can run it, by a kernel of their own or through the operators that it calls."""
     keys = ("Meta", "CompositeImplicitAutograd")
     return _registered(operator).fake_impl.kernel is not None or any(has_kernel(operator, key) for key in keys)
+
+
+def add_fake_kernel(operator: str, fake: Callable[..., Any], library: Library) -> None:
+    """`torch.library.register_fake` accepts one only from the module that the operator's C++ library names."""
+    _registered(operator).fake_impl.register(fake, fake.__module__, library)

@@ -13,6 +13,7 @@ _waiting = {
         "torchrec_positions",
         "torchrec_fused",
         "torchrec_regroup",
+        "torchrec_stateful",
         "torchrec_optim",
     ),
     "fbgemm_gpu": ("fbgemm_tables", "fbgemm_fakes"),

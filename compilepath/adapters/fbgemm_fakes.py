@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilepath._compat.operators import has_fake_kernel
+from compilepath._compat.operators import add_fake_kernel, has_fake_kernel
 from compilepath._compat.shapes import new_size
 
 _library = torch.library.Library("fbgemm", "FRAGMENT")
@@ -44,4 +44,4 @@ FAKES: dict[str, Callable[..., Any]] = {
 def install() -> None:
     for name, fake in FAKES.items():
         if hasattr(torch.ops.fbgemm, name) and not has_fake_kernel(f"fbgemm::{name}"):
-            torch.library.register_fake(f"fbgemm::{name}", fake, lib=_library)
+            add_fake_kernel(f"fbgemm::{name}", fake, _library)

@@ -51,9 +51,9 @@ class _FlatLookup(ModuleLookup):
     fbgemm_reason = ""  # why FBGEMM's kernels serve the module, if they do
 
     def _details(self, module: Any, pooled: bool, mends: bool) -> tuple[Any, ...]:
-        layout = self.tables.layout
+        layout, dtype = self.tables.layout, SparseType.from_int(module.output_dtype).as_dtype()
         widths = tuple(layout.tables[feature.table].width for feature in layout.features)
-        return widths, pooled, SparseType.from_int(module.output_dtype).as_dtype(), mends, bool(self.fbgemm_reason)
+        return widths, pooled, dtype, mends, bool(self.fbgemm_reason), layout.features[0].mean
 
 
 class DenseLookup(_FlatLookup):

@@ -14,7 +14,7 @@ from torch import Tensor
 from compilepath._compat.tracing import fresh_number
 from compilepath.adapters import shim
 from compilepath.adapters.fbgemm_lookup import DenseLookup, SplitLookup
-from compilepath.adapters.module_lookup import Lookups
+from compilepath.adapters.module_lookup import Form, Lookups
 from compilepath.adapters.traced import constant_token, form_of, handle_of, run_eagerly, strides_tensor
 from compilepath.ops.fbgemm import ORDERED_SITES, fbgemm_tables, mend_bags
 from compilepath.ops.jagged import exclusive_sums, read_size, segment_of_each
@@ -33,12 +33,11 @@ def _forward(
     **named: Any,
 ) -> Tensor:
     form, weights, sizes = form_of(module), per_sample_weights, batch_size_per_feature_per_rank
-    if form.obstacle or any(value is not None for value in (*others, *named.values())):
-        reason = form.obstacle or "an FBGEMM module runs its own forward, because it was given further arguments"
+    if reason := form.obstacle or _obstacle_in_call(module, form, weights, (*others, *named.values())):
         return run_eagerly(
             reason, original, module, indices, offsets, weights, feature_requires_grad, sizes, *others, **named
         )
-    widths, pooled, dtype, mends, uses_fbgemm = form.details
+    widths, pooled, dtype, mends, uses_fbgemm, mean = form.details
     assert pooled or sizes is None, "FBGEMM has no variable batch without pooling"
     handle, strides = handle_of(module, form), None if sizes is None else strides_tensor(sizes)
     ids, weights = indices, weights if pooled else None
@@ -56,7 +55,7 @@ def _forward(
         size = [bags // form.features, form.width]
     else:
         size = [_flat_size(strides, widths, bags)]
-    if uses_fbgemm:
+    if uses_fbgemm or (mean and weights is not None):  # its backward pass leaves out that mean's divisor
         return fbgemm_tables(handle, ids, starts, weights, feature_requires_grad, strides, size, dtype, fresh_number())
 
     if weights is not None and feature_requires_grad is not None:
@@ -77,6 +76,14 @@ def _forward(
         .view(size)
         .to(dtype)
     )
+
+
+def _obstacle_in_call(module: Any, form: Form, weights: Tensor | None, further: tuple[Any, ...]) -> str:
+    if any(value is not None for value in further):
+        return "an FBGEMM module runs its own forward, because it was given further arguments"
+    if weights is not None and form.details[-1] and isinstance(module, DenseTableBatchedEmbeddingBagsCodegen):
+        return "a dense FBGEMM module runs its own forward, because it has its own gradient for a weighted mean"
+    return ""
 
 
 @torch.compiler.assume_constant_result

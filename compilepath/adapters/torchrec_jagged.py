@@ -23,7 +23,7 @@ from compilepath.sparse.checks import bag_counts, check_keys
 
 Original = Callable[..., Any]
 
-_CACHES = ("stride_per_key", "length_per_key", "offset_per_key", "lengths_offset_per_key", "jt_dict")
+_CACHES = ("stride", "stride_per_key", "length_per_key", "offset_per_key", "lengths_offset_per_key", "jt_dict")
 
 
 def key_bounds(features: Any, longest: Sequence[int] = ()) -> tuple[Tensor, Tensor]:

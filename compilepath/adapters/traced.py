@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from compilepath.adapters.module_lookup import Form
 from compilepath.adapters.shim import tracing_kernels
 from compilepath.errors import warn_slow
 from compilepath.sparse.keys import KeyOrder
+
+_explained: "WeakSet[Any]" = WeakSet()  # of the modules that have no lookup to note it in
 
 
 class Strides(list[list[int]]):
@@ -45,9 +48,13 @@ def constant_token(keys: tuple[str, ...], inverse_keys: tuple[str, ...] = ()) ->
 
 
 def _explain(module: Any, choice: str, reason: str) -> None:
-    lookup = module._compilepath[choice]
-    if not lookup.explained:
-        lookup.explained = True
+    if hasattr(module, "_compilepath"):
+        lookup = module._compilepath[choice]
+        explained, lookup.explained = lookup.explained, True
+    else:
+        explained = module in _explained
+        _explained.add(module)
+    if not explained:
         warn_slow(f"{reason}.")
 
 
