@@ -14,11 +14,12 @@ read_ratings, RatingsError, Visits = (example[name] for name in ("read_ratings",
 
 RATINGS = [[7, 12, 4.0, 900000001], [3, 5, 2.5, 900000002]]
 CSV = "userId,movieId,rating,timestamp\n7,12,4.0,900000001\n3,5,2.5,900000002\n"
+TABS = b"7\t12\t4\t900000001\n3\t5\t2.5\t900000002\n"
 LAYOUTS = {
-    "u.data": b"7\t12\t4\t900000001\n3\t5\t2.5\t900000002\n",
+    "u.data": TABS,
     "ratings.dat": b"7::12::4::900000001\n3::5::2.5::900000002",
     "ratings.csv": CSV.encode(),
-    "a.inter": b"user_id:token\titem_id:token\trating:float\ttimestamp:float\n7\t12\t4\t900000001\n3\t5\t2.5\t900000002\n",
+    "a.inter": b"user_id:token\titem_id:token\trating:float\ttimestamp:float\n" + TABS,
     "windows": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": CSV.replace(",", "\t").encode("utf-16"),
     "decimal commas": CSV.replace(",", ";").replace(".", ",").encode(),

@@ -47,6 +47,14 @@ def _inverse(features: Any) -> Tensor | None:
     return None if inverse.dim() == 1 and inverse.numel() == 0 else inverse  # TorchRec's way to say "none"
 
 
+@untraced
+def _new_carrier(length: int) -> Tensor:
+    if torch.is_inference_mode_enabled():  # torch 2.14 traces outside this mode, but checks the guards inside it
+        with torch.inference_mode(False):
+            return _new_carrier(length)
+    return torch.empty((length, 0), dtype=torch.uint8, device="cpu")
+
+
 class _Outside:
     """What a graph takes as inputs besides the batch's own tensors. Guards read it, so it never raises."""
 
@@ -64,7 +72,7 @@ class _Outside:
             count = bags // max(len(keys), 1)
         else:
             count = int(strides[keys.index(key)].sum()) if key in keys and len(strides) == len(keys) else 0
-        carrier = torch.empty((max(count, 0), 0), dtype=torch.uint8, device="cpu")
+        carrier = _new_carrier(max(count, 0))
         shapes.mark_dynamic([(carrier, 0)])
         _recent_carriers.append(carrier)
         return carrier
