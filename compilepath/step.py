@@ -60,9 +60,9 @@ class Step:
         settings: Settings,
         captures: bool = False,
     ) -> None:
-        self._sharded = sharded_model(model)
+        self._sharded = sharded_model(model, settings.kernels)
         if self._sharded is not None:
-            model, training = self._sharded.module, replace(training, average=self._sharded.average)
+            model, training = self._sharded.module, replace(training, sharded=self._sharded)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return model(*args, **kwargs) if loss_fn is None else loss_fn(model, *args, **kwargs)

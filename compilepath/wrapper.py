@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from compilepath.distributed import sharded_model
 from compilepath.graph.entry import Entry
 from compilepath.graph.forward import ForwardBackend
 from compilepath.graph.settings import Settings
@@ -85,8 +86,13 @@ def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynam
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_compilepath_eager", model)
     object.__setattr__(twin, "_compilepath_arguments", (settings, fullgraph, dynamic))
-    object.__setattr__(twin, "_compilepath_entry", Entry(model, ForwardBackend(settings), fullgraph, dynamic))
+    object.__setattr__(twin, "_compilepath_entry", _entry_for(model, settings, fullgraph, dynamic))
     return twin
+
+
+def _entry_for(model: nn.Module, settings: Settings, fullgraph: bool, dynamic: bool | None) -> Callable[..., Any]:
+    entry, sharded = Entry(model, ForwardBackend(settings), fullgraph, dynamic), sharded_model(model, settings.kernels)
+    return entry if sharded is None else lambda *args, **kwargs: sharded.call(entry, args, kwargs)
 
 
 @functools.cache

@@ -6,6 +6,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 from torchrec import optim
+from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
+from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
+from torchrec.distributed.types import ShardedTensor
+from torchrec.optim.fused import EmptyFusedOptimizer
 
 from compilepath.optim import rules, slots
 
@@ -49,7 +53,14 @@ def _unless_fbgemm_only(rule: rules.Rule) -> Any:
     return choose
 
 
+def _hand_over_rate(fused: Any) -> None:
+    fused.zero_grad()  # which does nothing else
+
+
 def install() -> None:
+    slots.BUILT_IN.update(dict.fromkeys((EmbeddingFusedOptimizer, EmptyFusedOptimizer), _hand_over_rate))
+    slots.WITHOUT_GRADIENT.add(ShardedTensor)
+    slots.VIEWS.add(TableBatchedEmbeddingSlice)
     rules.RULES[optim.RowWiseAdagrad] = lambda group: rules.Adagrad(group["weight_decay"] != 0, rowwise=True)
     for placeholder, rule in ((optim.SGD, rules.SGD()), (optim.Adagrad, rules.Adagrad()), (optim.Adam, FusedAdam())):
         rules.RULES[placeholder] = _unless_fbgemm_only(rule)

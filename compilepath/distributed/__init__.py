@@ -1,5 +1,6 @@
 """Sharded models: the id exchange ahead of the graph, and the collectives inside it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -13,16 +14,38 @@ class Exchange(Protocol):
 
     def __enter__(self) -> Any: ...
 
-    def __exit__(self, *error: object) -> None: ...
+    def __exit__(self, *error: Any) -> None: ...
 
 
 class ShardedModel(Protocol):
-    module: nn.Module
+    """All ranks must make the same calls on it, and on its exchanges, in the same order."""
 
-    def start(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange: ...
+    module: nn.Module  # inside `with exchange`, calling it goes through no `DistributedDataParallel`
 
-    def average(self, parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]: ...
+    def start(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
+        """Begins the exchange for `forward(*args, **kwargs)`, which calls `module`."""
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        """Whether other ranks hold copies of it, so that its gradient must be averaged."""
+
+    def average(self, parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
+        """The gradients, tensors or `fx.Proxy`s, with those of replicated parameters averaged over the ranks."""
+
+    def finish_backward(self) -> None:
+        """After a backward pass outside the graph: averages each `.grad`, by the same collectives as `average`."""
+
+    def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a compiled `module` whose backward pass the user runs."""
 
 
-def sharded_model(model: nn.Module) -> ShardedModel | None:
-    return None
+def sharded_model(model: nn.Module, kernels: str = "auto") -> ShardedModel | None:
+    """None unless the model is a `DistributedModelParallel`, or holds one."""
+    library = sys.modules.get("torchrec.distributed.model_parallel")
+    if library is None or not isinstance(model, nn.Module):
+        return None
+    wrappers = [module for module in model.modules() if isinstance(module, library.DistributedModelParallel)]
+    if not wrappers:
+        return None
+    from compilepath.distributed.model import Sharded
+
+    return Sharded(model, wrappers, kernels)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from compilepath._compat.compiler import autocast_off
 from compilepath.graph.gradients import NoLoss, loss_in
 from compilepath.graph.plan import Training
+from compilepath.optim import slots
 
 
 def finish_in_parts(training: Training, output: Any, backward: Callable[[], None] | None = None) -> Any:
@@ -21,13 +22,12 @@ def finish_in_parts(training: Training, output: Any, backward: Callable[[], None
         raise NoLoss
     if not accumulation.done:
         _clear_gradients(training)
+    slots.hand_over_rates(training.optimizers)
     with autocast_off():
         (backward or (loss if accumulation.steps == 1 else loss / accumulation.steps).backward)()
+        if training.sharded is not None:
+            training.sharded.finish_backward()  # every time, as a rank whose step is one graph does
         if accumulation.is_last:
-            if training.average is not None:
-                trained = [parameter for parameter in _parameters(training) if parameter.grad is not None]
-                for parameter, grad in zip(trained, training.average(trained, [p.grad for p in trained])):
-                    parameter.grad = grad
             if training.max_grad_norm is not None:
                 _clip(_parameters(training), training.max_grad_norm)
             for optimizer in training.optimizers:
@@ -45,7 +45,8 @@ def take_over_window(training: Training) -> None:
 
 def _parameters(training: Training) -> list[Tensor]:
     groups = (group for optimizer in training.optimizers for group in optimizer.param_groups)
-    return list({id(p): p for group in groups for p in group["params"]}.values())
+    found = {id(p): p for group in groups for p in group["params"]}.values()
+    return [p for p in found if type(p) not in slots.WITHOUT_GRADIENT]
 
 
 def _clear_gradients(training: Training) -> None:

@@ -1,6 +1,6 @@
 """Decides how a whole-step graph trains each parameter, and holds what it needs at run time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from compilepath._compat.watch import Watch
+from compilepath.distributed import ShardedModel
 from compilepath.graph.accumulation import Accumulation
 from compilepath.graph.replay import Recorder
 from compilepath.graph.verdicts import Verdicts
@@ -30,8 +31,10 @@ class Training:
     accumulation: Accumulation
     verdicts: Verdicts = field(default_factory=Verdicts)
     recorder: Recorder = field(default_factory=Recorder)
-    # For a sharded model: takes parameters and their gradients, and averages those that every rank has a copy of.
-    average: Callable[[Sequence[Tensor], Sequence[Any]], list[Any]] | None = None
+    sharded: ShardedModel | None = None
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        return self.sharded is not None and self.sharded.is_replicated(parameter)
 
 
 class Hooks(Enum):
@@ -106,7 +109,8 @@ class Plan:
             position, slot = positions.get(key), self._slot(parameter)
             hooked = self._calls_hooks(parameter, slot, key in tables)
             # A table that the graph also reads directly must be written by the graph, to keep the two in order.
-            if slot and key in tables and position is None and slot.rule.row_action and not hooked:
+            needs_gradient = hooked or training.is_replicated(parameter)
+            if slot and key in tables and position is None and slot.rule.row_action and not needs_gradient:
                 by_row[slot.owner.in_backward].append(slot)
                 continue
             updates.append(self._dense_update(parameter, position, key in tables, slot, hooked))
@@ -134,10 +138,10 @@ class Plan:
         if any(slot.parameter.device != self.device for slot in dense):
             raise slots.NeedsEager("the parameters are on several devices")
         self.structure = Structure(tuple(updates), bool(by_row[False]) and training.max_grad_norm is not None)
-        self.dense_table_bytes = sum(table.nbytes for table in self._dense_tables)
+        self.dense_table_bytes = sum(table.nbytes for table in self._dense_tables if not training.is_replicated(table))
 
     def _slot(self, parameter: Tensor) -> slots.Slot | None:
-        if not parameter.is_leaf:
+        if not parameter.is_leaf and type(parameter) not in slots.VIEWS:
             raise slots.NeedsEager("the batch holds a tensor that was computed from trainable ones")
         owner = slots.attached_owner(parameter, self._watch) or self._owners.get(id(parameter))
         if owner is None:
@@ -252,7 +256,7 @@ class Plan:
             return calls[0].grad.new_zeros(())
         return self._deferred.squared_norm(accumulation.called + self._called, accumulation.calls + calls)
 
-    def update(self, calls: list[Call], sound: Tensor, scale: Tensor | None) -> None:
+    def update(self, calls: list[Call], sound: Tensor | None, scale: Tensor | None) -> None:
         accumulation = self._training.accumulation
         rows.run_own_updates(self._called, calls, sound)
         if self._immediate.tables:

@@ -71,8 +71,9 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
             table.grad = grads[index] if table.grad is None else table.grad + grads[index]
     if gradients.sound is not None:
         _finish_backward(parameters, plan, proxy(gradients.sound), list(map(proxy, gradients.after)))
-    if training.average is not None:
-        for each, grad in zip(parameters, training.average(made_for.updated, [each.grad for each in parameters])):
+    if training.sharded is not None:
+        averaged = training.sharded.average(made_for.updated, [each.grad for each in parameters])
+        for each, grad in zip(parameters, averaged):
             each.grad = grad
 
     is_last = aten.select.int(coefficients, 0, 0) > 0 if training.accumulation.steps > 1 else None

@@ -20,12 +20,14 @@ def _calls(lists: tuple[list[Any], ...]) -> list[Call]:
 
 
 # The compiler cannot see that lookups read the tables. `after` lists their results, so that they run first.
-def _update_tables(plan: Tensor, after: list[Tensor], sound: Tensor, scale: Tensor | None, *calls: list[Any]) -> None:
+def _update_tables(
+    plan: Tensor, after: list[Tensor], sound: Tensor | None, scale: Tensor | None, *calls: list[Any]
+) -> None:
     owner_of(plan).update(_calls(calls), sound, scale)
 
 
 update_tables = define(
-    f"update_tables(Tensor(a!) plan, Tensor[] after, Tensor sound, Tensor? scale, {_CALLS}) -> ()",
+    f"update_tables(Tensor(a!) plan, Tensor[] after, Tensor? sound, Tensor? scale, {_CALLS}) -> ()",
     _update_tables,
     lambda *arguments: None,
 )

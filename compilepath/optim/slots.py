@@ -16,6 +16,10 @@ from compilepath.optim.rules import RULES, Group, Rule
 # Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
 CONTAINERS: dict[type, Callable[[Any], list[Optimizer]]] = {}
 PLACEHOLDERS: dict[type, Callable[[Any], None]] = {}
+# Optimizers that a module's backward pass applies by itself, with the function that gives the module their rate.
+BUILT_IN: dict[type, Callable[[Any], None]] = {}
+WITHOUT_GRADIENT: set[type] = set()  # what such optimizers list in place of parameters
+VIEWS: set[type] = set()  # parameters that view a flat one, and are trained as any other
 OWN_STEP_HOOKS: set[Callable[..., Any]] = set()
 
 
@@ -97,15 +101,27 @@ def require_no_global_hooks(watch: Watch) -> None:
 def _innermost(optimizers: Iterable[Optimizer], watch: Watch) -> Iterator[Optimizer]:
     for optimizer in optimizers:
         _require_no_hooks(optimizer, watch)
-        if type(optimizer) in CONTAINERS:
+        if type(optimizer) in BUILT_IN:
+            watch.value(BUILT_IN[type(optimizer)], optimizer)  # so it runs before every step, as `zero_grad` does
+        elif type(optimizer) in CONTAINERS:
             yield from _innermost(CONTAINERS[type(optimizer)](optimizer), watch)
         else:
             yield optimizer
 
 
+def hand_over_rates(optimizers: Iterable[Optimizer]) -> None:
+    """For a step outside the graph, where any subclass of a container may hold a built-in optimizer."""
+    for optimizer in optimizers:
+        if type(optimizer) in BUILT_IN:
+            BUILT_IN[type(optimizer)](optimizer)
+        for kind, inner in CONTAINERS.items():
+            if isinstance(optimizer, kind):
+                hand_over_rates(inner(optimizer))
+
+
 def _require_no_hooks(optimizer: Optimizer, watch: Watch) -> None:
     name = type(optimizer).__name__
-    if type(optimizer) not in RULES and type(optimizer) not in CONTAINERS:
+    if not any(type(optimizer) in known for known in (RULES, CONTAINERS, BUILT_IN)):
         raise NeedsEager(f"{name} is not among the optimizers that run in a graph")
     watch.item(vars(optimizer), "step")
     if any([watch.size(hooks) for hooks in modules.step_hooks_of(optimizer)]) or modules.has_own_step(optimizer):  # noqa: C419
@@ -124,7 +140,7 @@ def read_slot(parameter: Tensor, owner: Owner, watch: Watch) -> Slot:
     name, rule = type(owner.optimizer).__name__, owner.rule()
     if rule is None:
         raise NeedsEager(f"{name} has options that do not run in a graph")
-    if type(parameter) not in (Tensor, torch.nn.Parameter) or not parameter.is_floating_point():
+    if type(parameter) not in (Tensor, torch.nn.Parameter, *VIEWS) or not parameter.is_floating_point():
         raise NeedsEager(f"a parameter is a {type(parameter).__name__} of {parameter.dtype}")
     if not rule.state_names:
         return Slot(parameter, owner, rule, {}, fresh=False)

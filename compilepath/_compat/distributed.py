@@ -1,0 +1,53 @@
+"""Functional collectives, and the private parts of `DistributedDataParallel`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilepath._compat.probe import require
+
+require("torch.distributed._functional_collectives:all_to_all_single")  # the import registers their fake kernels
+all_to_all = require("torch:ops._c10d_functional.all_to_all_single.default")
+all_reduce = require("torch:ops._c10d_functional.all_reduce.default")
+wait = require("torch:ops._c10d_functional.wait_tensor.default")
+
+for _name in ("_pre_forward", "_post_forward", "_remove_autograd_hooks", "_ddp_init_helper"):
+    require(f"torch.nn.parallel:DistributedDataParallel.{_name}")
+
+
+def reduced_parameters(wrapper: Any) -> list[Tensor]:
+    """The parameters whose gradients this `DistributedDataParallel` averages."""
+    return wrapper._module_parameters
+
+
+def communication_hooks(wrapper: Any) -> list[tuple[Callable[..., Any], Any]]:
+    return wrapper._comm_hooks
+
+
+def run_in_place_of(wrappers: Sequence[Any], forward: Callable[[], Any]) -> Any:
+    """Calls `forward` as if each of these had, so that they average the gradients of its backward pass."""
+    for wrapper in wrappers:
+        wrapper._pre_forward(None)
+    output = forward()
+    for wrapper in wrappers:
+        output = wrapper._post_forward(output)
+    return output
+
+
+def is_learning_its_graph(wrapper: Any) -> bool:
+    """Until its own first step is over, a static-graph reducer takes every backward pass for a part of that step."""
+    return wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued
+
+
+def renew_reducer(wrapper: Any) -> None:
+    wrapper._remove_autograd_hooks()
+    with torch.enable_grad():
+        parameters, sparse = wrapper._build_parameters_for_reducer()
+        names = wrapper._build_debug_param_to_name_mapping(parameters)
+        wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
+    wrapper.reducer._set_static_graph()
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)

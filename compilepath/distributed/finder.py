@@ -1,0 +1,195 @@
+"""Finds each sharded collection's input in the batch, by running the model once with zeros for embeddings.
+
+Real values go through the model, so any Python in it works. Inputs are recognised by identity, and whatever the run
+changed is put back.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+from compilepath.adapters.torchrec_batch import key_order, raw_bags
+from compilepath.distributed.port import Port
+from compilepath.distributed.snapshot import Snapshot, members
+from compilepath.distributed.steps import Arguments, Constant, Container, Member, Preprocess, Step
+
+CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_DEEPEST = 8
+_BUILT = (
+    "its input is computed in the forward pass. Pass it a part of the batch, or the result of a module without "
+    "parameters that takes parts of the batch"
+)
+
+
+class Site(NamedTuple):
+    """One call of a sharded collection."""
+
+    port: Port
+    step: Step | None
+    reason: str = ""  # why there is no step
+
+
+class Found(NamedTuple):
+    sites: list[Site]
+    error: Exception | None  # that ended the run
+
+
+class _Underivable(Exception):
+    pass
+
+
+class _Stop(BaseException):
+    """Ends the run at a module that has no stand-in."""
+
+
+def find_inputs(
+    model: nn.Module,
+    ports: Mapping[nn.Module, Port],
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    device: torch.device,
+) -> Found:
+    finder, undo = _Finder(device), Snapshot()
+    undo.add_data((args, kwargs))
+    undo.add_state(forward)
+    modules = list(modules_outside(model, ports))
+    for _, module in modules:
+        # Instance dicts are put back too, which removes the stand-ins below.
+        undo.add_state(vars(module), *([1] if module in ports else []))
+    finder.register(args, Arguments("args"))
+    finder.register(kwargs, Arguments("kwargs"))
+    try:
+        for name, module in modules:
+            if module in ports:
+                vars(module)["forward"] = functools.partial(finder.look_up, ports[module])
+            elif next(module.parameters(), None) is None and ports.keys().isdisjoint(module.modules()):
+                vars(module)["forward"] = functools.partial(finder.preprocess, name, module, module.forward)
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]), torch.compiler.set_stance("force_eager"):
+            forward(*args, **kwargs)
+    except _Stop:
+        pass
+    except Exception as error:
+        return Found(finder.sites, error)
+    finally:
+        undo.restore()
+    return Found(finder.sites, None)
+
+
+def modules_outside(model: nn.Module, leaves: Any) -> list[tuple[str, nn.Module]]:
+    """The model's named modules, without those inside the leaves."""
+    found: dict[nn.Module, str] = {model: ""}
+    waiting = deque([model])
+    while waiting:
+        parent = waiting.popleft()
+        for name, child in () if parent in leaves else parent.named_children():
+            if child not in found:
+                found[child] = found[parent] if name == "_dmp_wrapped_module" else f"{found[parent]}.{name}".lstrip(".")
+                waiting.append(child)
+    return [(name, module) for module, name in found.items()]
+
+
+class _Finder:
+    def __init__(self, device: torch.device) -> None:
+        self.sites: list[Site] = []
+        self._device = device
+        self._known: dict[int, tuple[Any, Step | str]] = {}  # by id: the object, and its step or why it has none
+        self._seen = Snapshot()
+
+    def register(self, root: Any, step: Step | str) -> None:
+        self._seen.add_data(root)
+        waiting, visited = deque([(root, step, 0)]), set()
+        while waiting:
+            value, step, depth = waiting.popleft()
+            if isinstance(value, CONSTANTS) or id(value) in visited or (type(value) is tuple and not value):
+                continue
+            visited.add(id(value))
+            if isinstance(step, Step) or id(value) not in self._known:
+                self._known[id(value)] = (value, step)
+            for key, member in members(value).items() if depth < _DEEPEST else ():
+                waiting.append((member, step if isinstance(step, str) else Member(step, *key), depth + 1))
+
+    def _step_for(self, value: Any) -> Step:
+        if isinstance(value, CONSTANTS):
+            return Constant(value)
+        _, step = self._known.get(id(value), (None, _BUILT))
+        if isinstance(step, Step):
+            if not self._seen.is_unchanged(value):
+                raise _Underivable(f"the forward pass changes {step} in place first")
+            return step
+        if type(value) in (list, tuple, dict):
+            return Container(type(value), {key: self._step_for(item) for (key, _), item in members(value).items()})
+        raise _Underivable(step)
+
+    def preprocess(
+        self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        step: Step | str
+        try:
+            step = Preprocess(name, module, self._step_for(list(args)), self._step_for(kwargs))
+        except _Underivable as obstacle:
+            step = str(obstacle)
+            if step == _BUILT:
+                step = f"its input comes from {name!r}, which takes something that is computed in the forward pass"
+            return self._registered(forward(*args, **kwargs), step)
+        watched, random_state = Snapshot(), self._random_state()
+        everything = [args, kwargs, list(module.buffers())]
+        watched.add_data(everything)
+        result = forward(*args, **kwargs)
+        if not watched.is_unchanged(everything) or list(map(id, module.buffers())) != list(map(id, everything[2])):
+            step = f"its input comes from {name!r}, which changes its arguments or buffers"
+        elif not all(map(torch.equal, random_state, self._random_state())):
+            step = f"its input comes from {name!r}, which draws random numbers"
+        elif _requires_grad(result, _DEEPEST):
+            step = f"its input comes from {name!r}, whose result needs a gradient"
+        return self._registered(result, step)
+
+    def _registered(self, result: Any, step: Step | str) -> Any:
+        self.register(result, step)
+        return result
+
+    def _random_state(self) -> list[Tensor]:
+        on_device = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_device]
+
+    def look_up(self, port: Port, /, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if port.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
+            raise _Stop
+        try:
+            self.sites.append(Site(port, self._step_for(given[0])))
+        except _Underivable as obstacle:
+            self.sites.append(Site(port, None, str(obstacle)))
+        return _zeros_for(port, given[0])
+
+
+def _requires_grad(value: Any, depth: int) -> bool:
+    if isinstance(value, Tensor):
+        return value.requires_grad
+    return depth > 0 and any(_requires_grad(member, depth - 1) for member in members(value).values())
+
+
+def _zeros_for(port: Port, features: Any) -> Any:
+    """A result of the right shapes. Raises `InvalidBatchError`."""
+    placement, raw = port.placement, raw_bags(features, port.placement.layout.weighted)
+    inputs = port.sender.pack(key_order(features), raw).inputs
+
+    def zeros(*size: int) -> Tensor:
+        return torch.zeros(size, dtype=placement.dtype, device=port.device, requires_grad=True).clone()
+
+    if placement.pooled:
+        values = zeros(len(inputs["picks"]), placement.layout.width)
+        return KeyedTensor(list(placement.names), list(placement.widths), values)
+    return {
+        name: JaggedTensor(
+            zeros(len(inputs[f"ids_{index}"]), width),
+            inputs[f"ids_{index}"].to(raw.ids.dtype) if port.need_indices else None,
+            inputs["lengths"][:, index].to(raw.lengths.dtype).contiguous(),
+        )
+        for index, (name, width) in enumerate(zip(placement.names, placement.widths))
+    }

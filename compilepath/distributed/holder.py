@@ -1,0 +1,151 @@
+"""The side of an id exchange that has the tables: turns the messages into a graph's inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compilepath._compat.watch import Watch
+from compilepath.adapters.fbgemm_lookup import DenseLookup, SplitLookup
+from compilepath.adapters.module_lookup import Form, ModuleLookup, Unfusable
+from compilepath.distributed.placement import Group, Piece, Placement, fbgemm_module
+from compilepath.distributed.sender import Message
+from compilepath.distributed.spans import carrier, firsts, join, positions, repeat, upload
+from compilepath.kernels.tables import TableSet
+from compilepath.ops.jagged import exclusive_sums
+from compilepath.sparse.layout import Feature, Layout, Table
+
+
+class _SliceLookup(DenseLookup):
+    """Data-parallel tables as optimizers know them: each is a parameter that views FBGEMM's flat one."""
+
+    def __init__(self, module: Any, choice: str, slices: list[Tensor]) -> None:
+        super().__init__(module, choice)
+        self._slices = slices
+
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        flat = super().read(module, watch)
+        weights = flat.weights[0]
+        for table, view in zip(flat.layout.tables, self._slices):
+            if watch.memory(view) != weights.data_ptr() + table.offset * weights.element_size():
+                raise Unfusable("a data-parallel table no longer views its module's weights")
+        tables = tuple(table._replace(offset=0, rows_before=0) for table in flat.layout.tables)
+        return TableSet(replace(flat.layout, tables=tables), self._slices, flat.kernels)
+
+
+class _NoShard(ModuleLookup):
+    """Gives a rank without shards a lookup of no bags. Without one, autograd would skip that rank's collective."""
+
+    def __init__(self, module: Any, choice: str, unit: int, device: torch.device) -> None:
+        super().__init__(module, choice)
+        self._weight = torch.zeros(1, unit, device=device)
+
+    def read(self, module: Any, watch: Watch) -> TableSet:
+        layout = Layout((Table("", *self._weight.shape),), (Feature("", 0, 0, False),), weighted=False, aligned=False)
+        return TableSet(layout, [self._weight], self.kernels_on([self._weight]), (), lambda *_: None)
+
+
+class Holder:
+    """This rank's shards of one collection, or its replicated tables.
+
+    Bags stay in the order they came in, rank after rank, so that one module's result is ready to be sent back.
+    """
+
+    def __init__(self, module: Any, placement: Placement, replicated: bool, choice: str, device: torch.device) -> None:
+        self.prefix = "kept" if replicated else "held"
+        self._groups: Sequence[Group] = placement.replicated_groups if replicated else placement.groups
+        pieces: Sequence[Piece] = placement.replicated if replicated else placement.pieces[module._env.rank]
+        self._pooled, self._unit, self._device = placement.pooled, placement.unit, device
+        self._units = np.array([piece.width // self._unit for piece in pieces], dtype=np.int64)
+        self._bounds = np.cumsum([0, *(group.pieces for group in self._groups)]).tolist()
+
+        modules = [fbgemm_module(module, group.lookup, group.index, replicated) for group in self._groups]
+        self.lookups: list[ModuleLookup]
+        if replicated:
+            tables = module.embedding_bags if placement.pooled else module.embeddings
+            slices = [[tables[name].weight for name in group.tables] for group in self._groups]
+            self.lookups = [_SliceLookup(each, choice, own) for each, own in zip(modules, slices)]
+            self.flat_lookups: list[ModuleLookup] = [DenseLookup(each, choice) for each in modules]
+        else:
+            self.lookups = [each._compilepath[choice] for each in modules]
+            self.lookups = self.flat_lookups = self.lookups or [_NoShard(module, choice, self._unit, device)]
+
+    def obstacle(self) -> str:
+        return next(filter(None, (Form(*lookup.form).obstacle for lookup in self.lookups)), "")
+
+    def form(self, flat: bool) -> tuple[Any, ...]:
+        """For each lookup: its place, its number of pieces, whether FBGEMM's kernels serve it, and whether it trains."""
+        groups = self._groups or [Group(0, 0, 0, ())]
+        return tuple(
+            (*group[:3], _uses_fbgemm(lookup), Form(*lookup.form).trainable)
+            for group, lookup in zip(groups, self.flat_lookups if flat else self.lookups)
+        )
+
+    def unpack(self, messages: Sequence[Message]) -> dict[str, Tensor]:
+        device = self._device
+        lengths, ids, weights = (
+            torch.cat(parts) if (parts := [part for message in messages for part in message[field]]) else None
+            for field in (1, 2, 3)
+        )
+        assert ids is not None
+        bags, id_counts = np.stack([message.counts for message in messages], axis=1)  # each [sources, pieces]
+        rows = bags if self._pooled else id_counts
+        by_fbgemm = [_uses_fbgemm(lookup) for lookup in self.lookups]
+        inputs = {}
+        if not all(by_fbgemm):
+            starts = torch.arange(len(ids) + 1, device=device) if lengths is None else exclusive_sums(lengths)
+            inputs = {"ids": ids, "starts": starts, "weights": weights}
+        if not self._groups:
+            inputs["slots_0"] = torch.zeros((len(messages), 3), dtype=torch.int64, device=device)
+
+        # Where each piece's first row lands among all the groups' results, and how far apart its rows are.
+        begins, strides, total = np.zeros_like(rows), self._units.copy(), 0
+        sizes, first_rows = rows * self._units, firsts(rows)
+        for index, own in enumerate(map(slice, self._bounds, self._bounds[1:])):
+            if by_fbgemm[index]:
+                runs = [each[:, own].T.ravel() for each in (firsts(id_counts), id_counts)]
+                inputs[f"ids_{index}"] = join(ids, *runs)
+                inputs[f"weights_{index}"] = None if weights is None else join(weights, *runs)
+                lay_out = self._padded if self._pooled else self._one_bag_each
+                inputs[f"offsets_{index}"], places, strides[own], size = lay_out(lengths, first_rows, rows, own)
+            else:
+                places, size = firsts(sizes[:, own]), int(sizes[:, own].sum())
+                slots = np.stack([first_rows[:, own], rows[:, own], places * self._unit], axis=2)
+                inputs[f"slots_{index}"], inputs[f"rows_{index}"] = upload(slots.reshape(-1, 3), device), carrier(size)
+            begins[:, own], total = total + places, total + size
+        if len(self._groups) > 1 or any(by_fbgemm):
+            inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes)
+        for rank, size in enumerate(sizes.sum(1).tolist()):
+            inputs[f"to_{rank}"] = carrier(size)
+        return {f"{self.prefix}_{name}": tensor for name, tensor in inputs.items() if tensor is not None}
+
+    def _padded(self, lengths: Any, first_bags: np.ndarray, bags: np.ndarray, own: slice) -> tuple[Any, ...]:
+        """FBGEMM's kernels get a fixed batch, feature after feature, filled up with empty bags."""
+        first_bags, bags, units = first_bags[:, own], bags[:, own], self._units[own]
+        batch, before, width = max(int(bags.sum(0).max()), 1), bags.cumsum(0) - bags, int(units.sum())
+        padded = lengths.new_zeros(len(units) * batch)
+        targets = positions((before + batch * np.arange(len(units))).ravel(), bags.ravel(), self._device)
+        padded[targets] = join(lengths, first_bags.ravel(), bags.ravel())
+        return exclusive_sums(padded), before * width + firsts(units), width, batch * width
+
+    def _one_bag_each(self, lengths: Any, first_ids: np.ndarray, counts: np.ndarray, own: slice) -> tuple[Any, ...]:
+        counts, units = counts[:, own], self._units[own]
+        offsets = upload(np.concatenate([[0], counts.sum(0).cumsum()]), self._device)
+        return offsets, firsts(counts.T).T * units, units, int((counts * units).sum())
+
+    def _order(self, begins: np.ndarray, strides: np.ndarray, sizes: np.ndarray) -> Tensor:
+        """The rows of the groups' results, as they are sent."""
+        units, sizes = np.tile(self._units, len(sizes)), sizes.ravel()
+        if (units == strides).all():
+            return positions(begins, sizes, self._device)
+        steps = positions(np.zeros_like(begins), sizes, self._device)
+        first, stride, width = (repeat(each, sizes, self._device) for each in (begins, strides, units))
+        return first + steps // width * stride + steps % width
+
+
+def _uses_fbgemm(lookup: ModuleLookup) -> bool:
+    lookup.refresh()
+    return isinstance(lookup, SplitLookup) and bool(lookup.fbgemm_reason)

@@ -1,0 +1,170 @@
+"""The traceable `forward` of TorchRec's sharded collections. All but `install` runs inside a trace."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed.types import ShardedModule
+
+from compilepath._compat.shapes import check
+from compilepath._compat.tracing import fresh_number, read_outside
+from compilepath.adapters import shim
+from compilepath.adapters.torchrec_bags import NOT_JAGGED
+from compilepath.adapters.torchrec_batch import raw_bags, trace_keys, trace_samples
+from compilepath.adapters.traced import run_eagerly
+from compilepath.distributed.ops import arrived, arrived_size, exchange_ids, keep_turn, pick_rows, swap_rows
+from compilepath.distributed.placement import fbgemm_module
+from compilepath.distributed.port import PortForm, Ports, attribute_for
+from compilepath.ops.lookup import pool
+
+
+class _Ahead:
+    """What an exchange ahead of the graph has left on the batch. Its sizes are ordinary symbols."""
+
+    def __init__(self, features: Any, form: PortForm) -> None:
+        self._features, self._attribute = features, attribute_for(form.number)
+
+    def exists(self) -> bool:
+        return hasattr(self._features, self._attribute) and self._read("from_0") is not None
+
+    def _read(self, name: str) -> Any:
+        return read_outside(self._features, (self._attribute, name))
+
+    def size(self, name: str) -> int:
+        return self._read(name).size(0)
+
+    def samples(self, name: str) -> int:
+        return self.size(name)
+
+    def tensor(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        tensor = self._read(name)
+        check(tensor.size(0) == shape[0])
+        return tensor
+
+
+class _InGraph:
+    """An exchange in the middle of the graph. Its sizes depend on data."""
+
+    def __init__(self, features: Any, form: PortForm) -> None:
+        token = trace_keys(features)
+        ids, lengths, weights, *rest = raw_bags(features, form.weighted)
+        weights = None if weights is None else weights.detach()
+        self._ticket, turn, _ = exchange_ids(form.number, token, ids, lengths, weights, *rest, fresh_number(), [])
+        self._samples, self._device = trace_samples(features, form.first_key), ids.device
+        if form.ranks > 1 and not form.held:
+            keep_turn(turn, form.group)
+
+    def size(self, name: str) -> int:
+        return arrived_size(self._ticket, name)
+
+    def samples(self, name: str) -> int:
+        return self._samples
+
+    def tensor(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        return arrived(self._ticket, name, list(shape), dtype, self._device)
+
+
+def _vector(inputs: Any, name: str, dtype: torch.dtype) -> Tensor:
+    return inputs.tensor(name, dtype, inputs.size(name))
+
+
+def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    known = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), "form"))
+    form = PortForm("a sharded module was created inside the compiled code") if known is None else PortForm(*known)
+    given = [*args, *kwargs.values()]
+    if form.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
+        return run_eagerly(form.obstacle or NOT_JAGGED, original, module, *args, **kwargs)
+    ahead = _Ahead(given[0], form)
+    inputs = ahead if ahead.exists() else _InGraph(given[0], form)
+
+    parts = []
+    if form.held:
+        leaving = [inputs.size(f"held_to_{rank}") for rank in range(form.ranks)]
+        rows = _look_up(module, form, inputs, "held", form.held, form.ranks, sum(leaving))
+        if form.ranks > 1:
+            arriving = [inputs.size(f"from_{rank}") for rank in range(form.ranks)]
+            rows = swap_rows(rows, arriving, leaving, form.group, form.gradient_scale)
+        parts.append(rows)
+    if form.kept:
+        parts.append(_look_up(module, form, inputs, "kept", form.kept, 1, inputs.size("kept_to_0")))
+    rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return _bags(module, form, inputs, rows) if form.pooled else _sequences(form, inputs, rows, given[0])
+
+
+def _look_up(
+    module: Any, form: PortForm, inputs: Any, prefix: str, groups: tuple[Any, ...], sources: int, total: int
+) -> Tensor:
+    """The `total` rows that the sources asked this holder for, source after source."""
+    reorders = len(groups) > 1 or groups[0][3]
+    results, shared = [], None
+    for index, (lookup, place, pieces, by_fbgemm, trainable) in enumerate(groups):
+        if by_fbgemm:
+            ids, weights = _ids_and_weights(form, inputs, f"{prefix}_ids_{index}", f"{prefix}_weights_{index}")
+            name = f"{prefix}_offsets_{index}"
+            bags = (inputs.size(name) - 1) // pieces if form.pooled else 1
+            offsets = inputs.tensor(name, torch.int64, bags * pieces + 1)
+            result = fbgemm_module(module, lookup, place, False)(ids, offsets, weights)
+            results.append(result.float().reshape(result.size(0) * (result.size(1) // form.unit), form.unit))
+            continue
+        if shared is None:
+            ids, weights = _ids_and_weights(form, inputs, f"{prefix}_ids", f"{prefix}_weights")
+            shared = (ids, _vector(inputs, f"{prefix}_starts", torch.int64), weights)
+        handle = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), (f"{prefix}_{index}",)))
+        features = _repeated(max(pieces, 1), sources)
+        slots = inputs.tensor(f"{prefix}_slots_{index}", torch.int64, len(features), 3)
+        count = inputs.size(f"{prefix}_rows_{index}") if reorders else total
+        handle = handle if trainable else handle.detach()
+        flat = pool(handle, *shared[:2], slots, shared[2], None, list(features), [count * form.unit], fresh_number())
+        results.append(flat.view(count, form.unit))
+    if not reorders:
+        return results[0]
+    order = inputs.tensor(f"{prefix}_order", torch.int64, total)
+    return pick_rows(results[0] if len(results) == 1 else torch.cat(results), order)
+
+
+def _ids_and_weights(form: PortForm, inputs: Any, of_ids: str, of_weights: str) -> tuple[Tensor, Tensor | None]:
+    ids = _vector(inputs, of_ids, form.id_type)
+    return ids, inputs.tensor(of_weights, torch.float32, ids.size(0)) if form.weighted else None
+
+
+@torch.compiler.assume_constant_result
+def _repeated(features: int, times: int) -> tuple[int, ...]:
+    return tuple(range(features)) * times
+
+
+def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor) -> KeyedTensor:
+    samples, unit, (first, count, divides) = inputs.samples("picks"), form.unit, form.summed
+    picked = pick_rows(rows, inputs.tensor("picks", torch.int64, samples, form.picks_width))
+    if count:
+        before, shares, after = picked.split(
+            [first, count * form.ranks, picked.size(1) - first - count * form.ranks], 1
+        )
+        summed = shares.unflatten(1, (form.ranks, count)).sum(1)
+        if divides:
+            summed = summed / inputs.tensor("divisors", torch.float32, samples, count)[:, :, None]
+        picked = torch.cat([each for each in (before, summed, after) if each.size(1)], 1)
+    values = picked.reshape(samples, picked.size(1) * unit).to(form.dtype)
+    return KeyedTensor(keys=module._embedding_names, length_per_key=module._embedding_dims, values=values)
+
+
+def _sequences(form: PortForm, inputs: Any, rows: Tensor, features: Any) -> dict[str, JaggedTensor]:
+    count, raw = len(form.names), raw_bags(features, weighted=False)
+    sizes = [inputs.size(f"picks_{index}") for index in range(count)]
+    picks = [inputs.tensor(f"picks_{index}", torch.int64, size, form.picks_width) for index, size in enumerate(sizes)]
+    picked = pick_rows(rows, torch.cat(picks))
+    values = picked.reshape(picked.size(0), form.widths[0]).to(form.dtype).split(sizes)
+    lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(raw.lengths.dtype)
+    sequences = {}
+    for index, name in enumerate(form.names):
+        ids = inputs.tensor(f"ids_{index}", torch.int64, sizes[index]).to(raw.ids.dtype) if form.need_indices else None
+        sequences[name] = JaggedTensor(values=values[index], lengths=lengths[:, index].contiguous(), weights=ids)
+    return sequences
+
+
+@functools.cache
+def install() -> None:
+    shim.expose(ShardedModule, lambda module: Ports.of(module))
+    shim.redirect(ShardedModule, "forward", _forward)

@@ -1,0 +1,191 @@
+"""TorchRec's `DistributedModelParallel`. Implements `ShardedModel`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
+
+from compilepath import adapters
+from compilepath._compat import distributed
+from compilepath._compat.modules import children_of
+from compilepath.distributed import lookup
+from compilepath.distributed.exchange import CallExchange
+from compilepath.distributed.finder import Site, find_inputs, modules_outside
+from compilepath.distributed.port import Port, Ports
+from compilepath.distributed.preprocessed import replace_forward
+from compilepath.distributed.replicas import Replicas, renew_if_misled
+from compilepath.distributed.steps import Call
+from compilepath.distributed.transfer import Ranks
+from compilepath.errors import InvalidBatchError, warn_slow
+
+_WRAPPED = "_dmp_wrapped_module"
+_REMEMBERED_CALLS = 8
+
+
+class Sharded:
+    """Makes no collective call until its first exchange."""
+
+    def __init__(self, model: nn.Module, wrappers: Sequence[Any], kernels: str) -> None:
+        if len(wrappers) > 1:
+            raise NotImplementedError("the model holds several DistributedModelParallel modules; compile each alone")
+        self.module, self._wrapper, self._kernels = model, wrappers[0], kernels
+        env = self._wrapper._env
+        if type(env) is not ShardingEnv:
+            raise NotImplementedError(f"{type(self._wrapper).__name__} over a {type(env).__name__} is not supported")
+        if any(isinstance(module, FullyShardedDataParallel | FSDPModule) for module in model.modules()):
+            raise NotImplementedError("a DistributedModelParallel whose dense part uses FSDP is not supported")
+        device = torch.empty(0, device=self._wrapper.device).device
+        self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
+        adapters.install()
+        lookup.install()
+        self._wrapped: Any = None
+        self._sites: dict[tuple[Any, bool], list[Site]] = {}
+        self._explained: set[str] = set()
+        self._failure: str | None = None
+
+    def _read(self) -> None:
+        """Not before the first call: `init_data_parallel` may come after compiling."""
+        wrapped = children_of(self._wrapper)[_WRAPPED]
+        if wrapped is self._wrapped:
+            return
+        self._inner = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
+        sharded = {module for module in self._inner.modules() if isinstance(module, ShardedModule)}
+        named = [(name, module) for name, module in modules_outside(self._inner, sharded) if module in sharded]
+        self._ports: dict[nn.Module, Port] = {module: Ports.of(module)[self._kernels] for _, module in named}
+        # A shard's obstacle is known to its rank alone, but all ranks must take the same path.
+        everyones = self.ranks.gather([port.obstacle for port in self._ports.values()])
+        for (name, _), port, obstacles in zip(named, self._ports.values(), zip(*everyones)):
+            port.name, port.obstacle = f"sharded module {name!r}", next(filter(None, obstacles), "")
+            if not port.obstacle and port.group is not self.ranks.group:
+                port.obstacle = "it has a process group of its own"
+            if port.obstacle:
+                port.explained = True
+                self._explain(f"{port.name} runs TorchRec's own forward, because {port.obstacle}.")
+        self._stock = {module: _waiting(module.forward) for module, port in self._ports.items() if port.obstacle}
+
+        self._reducers = [] if wrapped is self._inner else [wrapped]
+        parameters = [parameter for each in self._reducers for parameter in distributed.reduced_parameters(each)]
+        for module, port in self._ports.items():
+            if not port.obstacle and "kept" in port.holders:
+                self._reducers += [each for each in module._lookups if isinstance(each, DistributedDataParallel)]
+                parameters += [table for each in port.holders["kept"].lookups for table in each.tables.parameters]
+        self._replicas, self._wrapped = Replicas(parameters, self._reducers, self.ranks), wrapped
+        self._sites.clear()
+
+    def start(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallExchange:
+        self._require_in_step()
+        self._read()
+        return CallExchange(self, forward, args, kwargs)
+
+    def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        exchange = self.start(self.module, args, kwargs)
+        with exchange, ExitStack() as undo:
+            for port in self._ports.values():
+                port.under_ddp = True
+                undo.callback(setattr, port, "under_ddp", False)
+            for reducer in self._reducers:
+                renew_if_misled(reducer)
+            return distributed.run_in_place_of(self._reducers, lambda: compiled(*args, **kwargs))
+
+    def is_replicated(self, parameter: Tensor) -> bool:
+        return parameter in self._replicas
+
+    def average(self, parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
+        self._explain_unused_hooks()
+        return self._replicas.average(parameters, grads)
+
+    def finish_backward(self) -> None:
+        self._explain_unused_hooks()
+        self._replicas.finish_backward()
+
+    def _explain_unused_hooks(self) -> None:
+        if any(map(distributed.communication_hooks, self._reducers)):
+            self._explain("gradients are averaged at full precision: a step runs no DDP communication hook.")
+
+    def _explain(self, message: str) -> None:
+        if message not in self._explained:
+            self._explained.add(message)
+            warn_slow(message, always=True)
+
+    # Exchanges call the rest.
+
+    def sites(self, forward: Callable[..., Any], call: Call, again: bool) -> tuple[list[Site], Exception | None]:
+        """The calls of sharded modules whose input is known ahead, and the error if this rank could not tell."""
+        key = (forward, self.module.training)
+        if key in self._sites and not again:
+            return self._sites[key], None
+        if all(port.obstacle for port in self._ports.values()):
+            return [], None
+        with ExitStack() as undo:
+            self._bypass_ddp(undo)
+            found, error = find_inputs(self.module, self._ports, forward, call.args, call.kwargs, self.ranks.device)
+        usable = {port for port in self._ports.values() if not port.obstacle}
+        if not isinstance(error, InvalidBatchError) and usable <= {site.port for site in found}:
+            error = None  # what follows the lookups may well object to zeros
+        own = [(site.port.name, site.step and str(site.step)) for site in found]
+        everyones = self.ranks.gather((own, error is not None, isinstance(error, InvalidBatchError)))
+        failed, bad = ([each[index] for each in everyones] for index in (1, 2))
+        if any(bad) or any(failed) != all(failed):
+            return [], error
+
+        sites = []
+        for index, site in enumerate(found):
+            if not all(theirs[index : index + 1] == own[index : index + 1] for theirs, _, _ in everyones):
+                self._explain_unpipelined(site.port, site.reason or "the ranks get its input in different ways")
+            elif site.step is None:
+                self._explain_unpipelined(site.port, site.reason)
+            elif site not in sites:
+                sites.append(site)
+        if error is not None:
+            for port in usable - {site.port for site in found}:
+                self._explain_unpipelined(port, f"the search for its input ended in {error!r}")
+        if found or error is None:
+            if len(self._sites) >= _REMEMBERED_CALLS:
+                del self._sites[next(iter(self._sites))]
+            self._sites[key] = sites
+        return sites, None
+
+    def _explain_unpipelined(self, port: Port, reason: str) -> None:
+        self._explain(f"{port.name} runs unpipelined, with its id exchange inside the graph, because {reason}.")
+
+    def take_over(self, undo: ExitStack) -> None:
+        self._require_in_step()
+        self._bypass_ddp(undo)
+        for port in self._ports.values():
+            port.managed = True
+            undo.callback(setattr, port, "managed", False)
+        for module, forward in self._stock.items():
+            replace_forward(module, forward, undo)
+
+    def _bypass_ddp(self, undo: ExitStack) -> None:
+        children = children_of(self._wrapper)
+        undo.callback(children.__setitem__, _WRAPPED, children[_WRAPPED])
+        children[_WRAPPED] = self._inner
+
+    def note_failure(self, error: BaseException) -> None:
+        if self.ranks.count > 1 and not getattr(error, "on_every_rank", False):
+            self._failure = f"{type(error).__name__}: {error}"
+
+    def _require_in_step(self) -> None:
+        """Going on would pair this rank's next collectives with the others' last ones."""
+        if self._failure is not None:
+            raise RuntimeError(
+                f"rank {self.ranks.own} left a step early, so the ranks may be out of step; restart from a checkpoint. "
+                f"The cause was {self._failure}"
+            )
+
+
+def _waiting(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs outside any graph. It gives real results, since Dynamo cannot trace TorchRec's lazy ones."""
+
+    def waited(result: Any) -> Any:
+        if type(result) is tuple:
+            return tuple(map(waited, result))
+        return result.wait() if isinstance(result, Awaitable) else result
+
+    return torch.compiler.disable(lambda *args, **kwargs: waited(forward(*args, **kwargs)))

@@ -1,0 +1,126 @@
+"""The operators of a sharded lookup."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+from weakref import finalize
+
+import torch
+from torch import Tensor
+
+from compilepath._compat.distributed import all_reduce, all_to_all, wait
+from compilepath._compat.shapes import new_size
+from compilepath.distributed.port import Port
+from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
+from compilepath.errors import InvalidBatchError
+from compilepath.kernels.cpp import build
+from compilepath.ops.library import define, define_check, define_composite
+from compilepath.sparse.batch import RawBags
+from compilepath.sparse.keys import KeyOrder
+
+
+class _SwapRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, arriving: list[int], leaving: list[int], group: str, scale: float) -> Tensor:
+        ctx.arguments = arriving, leaving, group, scale
+        return wait(all_to_all(rows.contiguous(), arriving, leaving, group))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        arriving, leaving, group, scale = ctx.arguments
+        return wait(all_to_all(grad.contiguous(), leaving, arriving, group)) * scale, None, None, None, None
+
+
+# Sends each rank its rows. Their gradient is scaled, as TorchRec divides that of a shard by the number of ranks.
+swap_rows = define_composite(
+    "swap_rows(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group, float scale) -> Tensor", _SwapRows.apply
+)
+
+
+@functools.cache
+def _add_rows_kernel() -> Callable[..., int]:
+    return build.entry_point(build.load(build.render(("add_rows.cpp",), {})), "add_rows", 7)
+
+
+def _add_rows(values: Tensor, picks: Tensor, rows: int) -> Tensor:
+    values, picks, width = values.contiguous(), picks.contiguous(), values.size(-1)
+    if not values.is_cpu:
+        return values.new_zeros(rows, width).index_put_((picks,), values, accumulate=True)
+    out = values.new_empty(rows, width)
+    arguments = (out.data_ptr(), rows, width, picks.data_ptr(), picks.numel(), values.data_ptr())
+    _add_rows_kernel()(*arguments, torch.get_num_threads())
+    return out
+
+
+# Inductor would add these atomically, which is slow and gives sums that differ from run to run.
+add_rows = define(
+    "add_rows(Tensor values, Tensor picks, SymInt rows) -> Tensor",
+    _add_rows,
+    lambda values, picks, rows: values.new_empty(rows, values.size(-1)),
+)
+
+
+class _PickRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, picks: Tensor) -> Tensor:
+        ctx.save_for_backward(picks)
+        ctx.rows = rows.size(0)
+        return torch.embedding(rows, picks)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        return add_rows(grad.float(), *ctx.saved_tensors, ctx.rows), None
+
+
+pick_rows = define_composite("pick_rows(Tensor rows, Tensor picks) -> Tensor", _PickRows.apply)
+
+# The rest serves a collection whose input is not known ahead of the graph.
+
+_arrived: dict[int, dict[str, Tensor]] = {}
+_tickets = itertools.count(1)
+
+
+def _exchange_ids(number: int, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    port, outgoing, failure = Port.by_number[number], [], None
+    try:
+        outgoing = [port.sender.pack(KeyOrder.behind(keys), RawBags._make(arguments[:5]))]
+    except InvalidBatchError as error:
+        failure = Failure(Status.BAD, error)
+    try:
+        (inputs,) = Transfer(Ranks(port.group, port.ranks, port.rank, port.device), [port], outgoing, failure).finish()
+    except InvalidBatchError as error:
+        error.on_every_rank = True  # type: ignore[attr-defined]
+        raise
+    ticket = torch.tensor([next(_tickets)], device="cpu")
+    _arrived[int(ticket)] = inputs
+    finalize(ticket.untyped_storage(), _arrived.pop, int(ticket), None)
+    return ticket, arguments[0].new_zeros(1, dtype=torch.float32), arguments[0].new_ones((), dtype=torch.bool)
+
+
+# Returns a ticket for the two operators below, a tensor for `keep_turn`, and the flag. `after` only orders it.
+exchange_ids = define_check(
+    "exchange_ids(int port, Tensor keys, Tensor ids, Tensor lengths, Tensor? weights, Tensor? bags_per_key, "
+    "Tensor? inverse, int site, Tensor[] after) -> (Tensor, Tensor, Tensor)",
+    _exchange_ids,
+    lambda port, keys, ids, *_: (
+        keys.new_empty(1),
+        ids.new_empty(1, dtype=torch.float32),
+        ids.new_empty((), dtype=torch.bool),
+    ),
+)
+arrived_size = define(
+    "arrived_size(Tensor ticket, str name) -> SymInt",
+    lambda ticket, name: _arrived[int(ticket)][name].size(0),
+    lambda *_: new_size(),
+)
+arrived = define(
+    "arrived(Tensor ticket, str name, SymInt[] size, ScalarType dtype, Device device) -> Tensor",
+    lambda ticket, name, *_: _arrived[int(ticket)][name].clone(memory_format=torch.contiguous_format),
+    lambda ticket, name, size, dtype, device: ticket.new_empty(size, dtype=dtype, device=device),
+)
+
+
+def keep_turn(turn: Tensor, group: str) -> None:
+    """Inductor keeps the order of its own collectives, so the later ones cannot overtake the exchange before this."""
+    wait(all_reduce(turn, "sum", group))

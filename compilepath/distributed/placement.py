@@ -1,0 +1,160 @@
+"""Reads where TorchRec has put the tables of a sharded collection."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torchrec import PoolingType
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.types import ShardingEnv
+
+from compilepath.adapters.module_lookup import Unfusable
+from compilepath.sparse.layout import Feature, Layout, Table
+
+_WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
+_ROW_WISE, _DATA_PARALLEL = "row_wise", "data_parallel"
+
+
+class Piece(NamedTuple):
+    """One feature's share of one shard."""
+
+    feature: int
+    column: int  # in the feature's embedding
+    width: int
+    row_wise: bool
+
+
+class Group(NamedTuple):
+    """The pieces that one of this rank's FBGEMM modules serves."""
+
+    lookup: int  # with `index`, the module's place in the collection
+    index: int
+    pieces: int
+    tables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    layout: Layout  # of the whole tables; features stand in the order of the collection's output
+    names: tuple[str, ...]
+    pooled: bool
+    dtype: torch.dtype  # of the output
+    pieces: tuple[tuple[Piece, ...], ...]  # for each rank, row-wise ones last
+    replicated: tuple[Piece, ...]
+    groups: tuple[Group, ...]  # of this rank's pieces
+    replicated_groups: tuple[Group, ...]
+    row_bounds: dict[int, list[int]]  # for each row-wise feature: every rank's first row, then the table's size
+
+    @property
+    def unit(self) -> int:
+        """Results travel as rows of this width."""
+        return math.gcd(*(piece.width for pieces in (*self.pieces, self.replicated) for piece in pieces))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(self.layout.tables[feature.table].width for feature in self.layout.features)
+
+
+def fbgemm_module(collection: Any, lookup: int, index: int, replicated: bool) -> Any:
+    grouped = collection._lookups[lookup]
+    return (grouped.module if replicated else grouped)._emb_modules[index]._emb_module
+
+
+def read_placement(module: Any) -> Placement:
+    """Raises `Unfusable`, on every rank alike."""
+    if type(module) not in (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection):
+        raise Unfusable("only EmbeddingBagCollection and EmbeddingCollection are compiled when sharded")
+    _require_plain(module)
+    pooled = type(module) is ShardedEmbeddingBagCollection
+    shardings = list(module._embedding_shardings if pooled else module._sharding_type_to_sharding.values())
+    kinds, env = module._sharding_types, module._env
+    names = module._embedding_names if pooled else [n for each in module._embedding_names_per_sharding for n in each]
+    position = {name: index for index, name in enumerate(dict.fromkeys(names))}
+
+    sources: dict[int, tuple[str, Any]] = {}
+    pieces: list[list[Piece]] = [[] for _ in range(env.world_size + 1)]  # the replicated ones last
+    groups: dict[bool, list[Group]] = {False: [], True: []}
+    shard_rows: dict[int, list[int]] = {}
+    for lookup in sorted(range(len(kinds)), key=lambda index: kinds[index] == _ROW_WISE):
+        replicated, row_wise = kinds[lookup] == _DATA_PARALLEL, kinds[lookup] == _ROW_WISE
+        for rank, configs in enumerate(shardings[lookup]._grouped_embedding_configs_per_rank):
+            if replicated and rank != env.rank:
+                continue
+            own = pieces[-1 if replicated else rank]
+            for index, config in enumerate(configs):
+                before = len(own)
+                for table in config.embedding_tables:
+                    _require_plain_table(table, kinds[lookup])
+                    row, column = (0, 0) if replicated else table.local_metadata.shard_offsets
+                    for key, name in zip(table.feature_names, table.embedding_names):
+                        sources[position[name]] = (key, table)
+                        own.append(Piece(position[name], column, table.local_cols, row_wise))
+                        if row_wise:
+                            rows = shard_rows.setdefault(position[name], [])
+                            if table.local_rows and row != sum(rows):
+                                raise Unfusable(f"the row_wise shards of table {table.name!r} are not in rank order")
+                            rows.append(table.local_rows)
+                if rank == env.rank:
+                    tables = tuple(table.name for table in config.embedding_tables)
+                    groups[replicated].append(Group(lookup, index, len(own) - before, tables))
+    if len({tuple(piece for piece in own if piece.row_wise) for own in pieces[:-1]}) > 1:
+        raise Unfusable("the ranks group its row_wise tables differently")
+    ordered = [sources[index] for index in range(len(position))]
+    return Placement(
+        _layout(ordered, pooled, pooled and module._is_weighted),
+        tuple(position),
+        pooled,
+        _output_type([table for _, table in ordered]),
+        tuple(map(tuple, pieces[:-1])),
+        tuple(pieces[-1]),
+        tuple(groups[False]),
+        tuple(groups[True]),
+        {feature: [0, *accumulate(rows)] for feature, rows in shard_rows.items()},
+    )
+
+
+def _require_plain(module: Any) -> None:
+    for name, sharding in module.module_sharding_plan.items():
+        if sharding.sharding_type not in (*_WHOLE_ROWS, _ROW_WISE, _DATA_PARALLEL):
+            raise Unfusable(f"table {name!r} has the sharding type {sharding.sharding_type}")
+    if type(module._env) is not ShardingEnv:
+        raise Unfusable(f"it is sharded over a {type(module._env).__name__}")
+    if module.qcomm_codecs_registry:
+        raise Unfusable("it quantizes its collectives")
+    if getattr(module, "post_lookup_tracker_fn", None) or getattr(module, "post_odist_tracker_fn", None):
+        raise Unfusable("a model tracker follows its lookups")
+
+
+def _require_plain_table(table: Any, kind: str) -> None:
+    kernel = table.compute_kernel.value
+    if kernel not in (("dense",) if kind == _DATA_PARALLEL else ("fused", "fused_uvm", "fused_uvm_caching")):
+        raise Unfusable(f"{kind} table {table.name!r} has the compute kernel {kernel}")
+    for option in ("use_virtual_table", "total_num_buckets", "num_embeddings_post_pruning", "stash_weights"):
+        if getattr(table, option, None):
+            raise Unfusable(f"table {table.name!r} sets {option}")
+    if len(set(table.feature_names)) < len(table.feature_names):
+        raise Unfusable(f"table {table.name!r} lists a feature twice")
+    if kind == _ROW_WISE and table.is_weighted and table.pooling == PoolingType.MEAN:
+        raise Unfusable(f"row_wise table {table.name!r} takes a weighted mean")
+
+
+def _layout(sources: list[tuple[str, Any]], pooled: bool, weighted: bool) -> Layout:
+    tables = {table.name: Table(table.name, table.num_embeddings, table.embedding_dim) for _, table in sources}
+    numbers = {name: number for number, name in enumerate(tables)}
+    columns = accumulate((table.embedding_dim for _, table in sources), initial=0)
+    features = tuple(
+        Feature(key, numbers[table.name], column, pooled and table.pooling == PoolingType.MEAN)
+        for (key, table), column in zip(sources, columns)
+    )
+    return Layout(tuple(tables.values()), features, weighted)
+
+
+def _output_type(tables: list[Any]) -> torch.dtype:
+    chosen = {(table.fused_params or {}).get("output_dtype") for table in tables}
+    types = {torch.float32 if each is None else each.as_dtype() for each in chosen}
+    if len(types) > 1 or not next(iter(types)).is_floating_point:
+        raise Unfusable(f"its tables have output_dtype {sorted(map(str, types))}")
+    return types.pop()

@@ -1,0 +1,54 @@
+"""Hands a graph the results of the preprocessing modules that ran ahead of it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from compilepath._compat import shapes
+from compilepath.adapters.inputs import varying_dims
+from compilepath.distributed.finder import CONSTANTS
+from compilepath.distributed.steps import Result
+
+
+def install_results(results: Iterable[Result], undo: ExitStack) -> None:
+    by_module: dict[nn.Module, list[tuple[Any, Any, Any]]] = {}
+    for module, args, kwargs, value in results:
+        by_module.setdefault(module, []).append((args, kwargs, value))
+    for module, calls in by_module.items():
+        undo.callback(shapes.unmark, shapes.mark_dynamic(varying_dims(calls)))
+        replace_forward(module, _stand_in(module.forward, calls), undo)
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
+    own = vars(module)
+    if "forward" in own:
+        undo.callback(own.__setitem__, "forward", own["forward"])
+    else:
+        undo.callback(own.pop, "forward")
+    own["forward"] = forward
+
+
+def _stand_in(original: Callable[..., Any], calls: list[tuple[Any, Any, Any]]) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        for known_args, known_kwargs, value in calls:
+            if _is_same(list(args), known_args) and _is_same(kwargs, known_kwargs):
+                return value
+        return original(*args, **kwargs)
+
+    return forward
+
+
+def _is_same(given: Any, known: Any) -> bool:
+    """Inside a trace. The model may have taken another turn than when its inputs were found."""
+    if isinstance(known, CONSTANTS):
+        if isinstance(given, int) and not has_static_value(given):
+            return False  # a size: it may equal the constant on this rank alone
+        return isinstance(given, CONSTANTS) and given == known
+    if type(known) in (list, tuple):
+        return type(given) is type(known) and len(given) == len(known) and all(map(_is_same, given, known))
+    if type(known) is dict:
+        return type(given) is dict and list(given) == list(known) and all(_is_same(given[k], known[k]) for k in known)
+    return given is known

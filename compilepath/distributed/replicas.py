@@ -1,0 +1,95 @@
+"""Averages the gradients of the parameters that every rank has a copy of."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from compilepath._compat import distributed
+from compilepath._compat.modules import attached_optimizers
+from compilepath.distributed.transfer import Ranks
+
+_BUCKET_BYTES = 25 * 2**20  # as `DistributedDataParallel`
+_misled: "WeakSet[nn.Module]" = WeakSet()
+
+
+class Replicas:
+    """`parameters` stand in the same order on all ranks. `wrappers` average them in an eager step."""
+
+    def __init__(self, parameters: Sequence[Tensor], wrappers: Sequence[Any], ranks: Ranks) -> None:
+        self._parameters, self._wrappers, self._ranks = parameters, wrappers, ranks
+        self._places = {id(parameter): place for place, parameter in enumerate(parameters)}
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return self._ranks.count > 1 and id(parameter) in self._places
+
+    def average(self, parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
+        buckets = self._buckets(parameters)
+        sums = [
+            distributed.all_reduce(
+                torch.cat([grads[index].reshape(-1) for index in bucket]) / self._ranks.count,
+                "sum",
+                self._ranks.group.group_name,
+            )
+            for bucket in buckets
+        ]
+        averaged = list(grads)
+        for bucket, pending in zip(buckets, sums):
+            parts = distributed.wait(pending).split([parameters[index].numel() for index in bucket])
+            for place, index in enumerate(bucket):
+                averaged[index] = parts[place].view(tuple(parameters[index].shape))
+        return averaged
+
+    def _buckets(self, parameters: Sequence[Tensor]) -> list[list[int]]:
+        """Graphs differ between ranks, so the order comes from the model."""
+        buckets: list[list[int]] = []
+        filling: dict[torch.dtype, tuple[list[int], int]] = {}
+        for _, index in sorted((self._places[id(p)], index) for index, p in enumerate(parameters) if p in self):
+            parameter = parameters[index]
+            bucket, size = filling.get(parameter.dtype, ([], _BUCKET_BYTES))
+            if size >= _BUCKET_BYTES:
+                bucket, size = [], 0
+                buckets.append(bucket)
+            bucket.append(index)
+            filling[parameter.dtype] = (bucket, size + parameter.nbytes)
+        return buckets
+
+    @torch.no_grad()
+    def finish_backward(self) -> None:
+        grads = [(parameter, parameter.grad) for parameter in self._parameters if parameter.grad is not None]
+        dense = [(parameter, grad) for parameter, grad in grads if not grad.is_sparse]
+        for (_, grad), mean in zip(dense, self.average([p for p, _ in dense], [grad for _, grad in dense])):
+            if mean is not grad:
+                grad.copy_(mean)
+        for parameter, grad in grads:
+            if grad.is_sparse and parameter in self:
+                parameter.grad = grad.coalesce() / self._ranks.count
+                dist.all_reduce(parameter.grad, group=self._ranks.group)
+            # `DistributedDataParallel` has taken these optimizers off their hooks, to step them after its all-reduce.
+            if attached := attached_optimizers(parameter):
+                for optimizer in attached:
+                    optimizer.step()
+                parameter.grad = None
+        for wrapper in self._wrappers:
+            if wrapper not in _misled and distributed.is_learning_its_graph(wrapper):
+                _renew_before_next_use(wrapper)
+
+
+def _renew_before_next_use(wrapper: Any) -> None:
+    """It has counted backward passes that it had no part in, and would wait for as many in every step."""
+
+    def renew(*_: Any) -> None:
+        hook.remove()
+        renew_if_misled(wrapper)
+
+    _misled.add(wrapper)
+    hook = wrapper.register_forward_pre_hook(renew)
+
+
+def renew_if_misled(wrapper: Any) -> None:
+    if wrapper in _misled:
+        _misled.remove(wrapper)
+        distributed.renew_reducer(wrapper)

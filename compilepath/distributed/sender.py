@@ -1,0 +1,228 @@
+"""The side of an id exchange that has the batch: what each rank is sent, and where its answers belong."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compilepath.distributed.placement import Piece, Placement
+from compilepath.distributed.spans import carrier, firsts, join, upload
+from compilepath.kernels.tables import Kernels, TableSet
+from compilepath.ops.jagged import exclusive_sums
+from compilepath.ops.lookup import usable_ids
+from compilepath.sparse import faults
+from compilepath.sparse.batch import RawBags
+from compilepath.sparse.checks import bag_counts, check_structure
+from compilepath.sparse.keys import KeyOrder
+
+
+class Message(NamedTuple):
+    """One rank's bags for some pieces. Each list is a flat tensor in parts."""
+
+    counts: np.ndarray  # [2, pieces]: lengths and ids. Sequences send no lengths.
+    lengths: list[Tensor]
+    ids: list[Tensor]
+    weights: list[Tensor]
+
+
+class Outgoing(NamedTuple):
+    messages: list[Message]  # for each rank
+    kept: Message  # for the replicated tables
+    inputs: dict[str, Tensor]  # of the graph
+
+
+class _Checked(NamedTuple):
+    """The arrays have an entry for each feature."""
+
+    raw: RawBags
+    samples: int
+    starts: Tensor
+    first_bags: np.ndarray
+    bags: np.ndarray
+    inverse_rows: np.ndarray
+    first_ids: np.ndarray
+    id_counts: np.ndarray
+
+
+def _column(pieces: Any, field: str) -> np.ndarray:
+    return np.array([getattr(piece, field) for piece in pieces], dtype=np.int64)
+
+
+class Sender:
+    """Ranks answer piece after piece, in rows of `unit` numbers. The replicated tables' rows follow the last rank's."""
+
+    def __init__(self, placement: Placement, kernels: Kernels, device: torch.device) -> None:
+        layout = placement.layout
+        self._placement, self._device, self._ranks = placement, device, len(placement.pieces)
+        # Only their sizes are read.
+        self._tables = TableSet(layout, [torch.empty(1, device=device)] * len(layout.tables), kernels)
+        self.id_type = torch.int32 if max(table.rows for table in layout.tables) < 2**31 else torch.int64
+
+        targets = [*placement.pieces, placement.replicated]
+        pieces = [piece for own in targets for piece in own]
+        self._features, self._units = _column(pieces, "feature"), _column(pieces, "width") // placement.unit
+        self._bounds = np.cumsum([0, *map(len, targets)])
+        self._is_split = _column(pieces, "row_wise").astype(bool)
+        self._whole = self._features[~self._is_split]
+        self._whole_bounds = np.cumsum([0, *(sum(not piece.row_wise for piece in own) for own in targets)])
+        self._split = self._features[self._is_split].reshape(self._ranks, -1)[0]
+        self._blocks, self._row_bounds = self._describe_row_shards()
+        self._map_columns(pieces, placement.unit)
+
+    def _describe_row_shards(self) -> tuple[Tensor, list[Tensor] | None]:
+        bounds = [self._placement.row_bounds[feature] for feature in self._split.tolist()]
+        blocks = [max(each[1], 1) for each in bounds]
+        even = all(first == min(rank * each[1], each[-1]) for each in bounds for rank, first in enumerate(each))
+        tensors = [torch.tensor(each, dtype=self.id_type, device=self._device) for each in (blocks, *bounds)]
+        return tensors[0], None if even else tensors[1:]
+
+    def _map_columns(self, pieces: list[Piece], unit: int) -> None:
+        """For each `unit` columns of the output: the piece that they come from, and their place in its rows.
+
+        The columns of row-wise bags appear once for each rank, and the graph sums them.
+        """
+        layout, ranks = self._placement.layout, np.searchsorted(self._bounds, np.arange(len(pieces)), "right") - 1
+        first_split = min((layout.features[feature].column for feature in self._split), default=0)
+        entries = []
+        for index, piece in enumerate(pieces):
+            for within in range(piece.width // unit):
+                column = layout.features[piece.feature].column + piece.column + within * unit
+                if not piece.row_wise:
+                    entries.append((column, 0, 0, index, within))
+                elif self._placement.pooled:
+                    entries.append((first_split, ranks[index], column, index, within))
+                elif ranks[index] == 0:
+                    entries.append((column, 0, 0, index, within))
+        self._sources, self._within = np.array(sorted(entries), dtype=np.int64)[:, 3:].T
+        self._owners = self._features[self._sources]
+        self._steps = upload(self._units[self._sources], self._device)
+        summed = self._owners[self._is_split[self._sources]]
+        self._summed = summed[: len(summed) // self._ranks] if self._placement.pooled else summed[:0]
+        means = np.array([layout.features[feature].mean for feature in self._summed], dtype=bool)
+        self._means = upload(means, self._device) if means.any() else None
+        # What the graph needs: where the summed columns begin and how many they are, in units, and whether to divide.
+        self.summed = (first_split // unit, len(self._summed), self._means is not None)
+        self.picks_width = len(self._sources) // (1 if self._placement.pooled else len(layout.features))
+
+    def pack(self, order: KeyOrder, raw: RawBags) -> Outgoing:
+        """Raises `InvalidBatchError`. The result shares no memory with the batch."""
+        batch, pooled = self._check(order, raw), self._placement.pooled
+        raw = batch.raw
+        lengths, ids = raw.lengths.to(self.id_type), raw.ids.to(self.id_type)
+        weights = None if raw.weights is None else raw.weights.detach().float()
+
+        counts = np.stack([batch.bags[self._features] * pooled, batch.id_counts[self._features]])
+        whole = self._whole
+        columns = [
+            self._deal(lengths if pooled else None, batch.first_bags[whole], batch.bags[whole]),
+            *(self._deal(each, batch.first_ids[whole], batch.id_counts[whole]) for each in (ids, weights)),
+        ]
+        moves = None
+        if len(self._split):
+            *dealt, moves, id_counts = self._deal_by_row(batch, lengths, ids, weights)
+            counts[1, self._is_split] = id_counts.ravel()
+            for column, more in zip(columns, dealt):
+                for parts, part in zip(column, more):
+                    parts.append(part)
+        bounds = self._bounds.tolist()
+        *messages, kept = (Message(counts[:, a:b], *parts) for a, b, *parts in zip(bounds, bounds[1:], *columns))
+
+        ends = np.concatenate([[0], (counts[0 if pooled else 1] * self._units).cumsum()])
+        inputs = self._place_bags(batch, ends) if pooled else self._place_ids(batch, ends, counts[1], moves)
+        for rank, size in enumerate(np.diff(ends[self._bounds[:-1]]).tolist()):
+            inputs[f"from_{rank}"] = carrier(size)
+        return Outgoing(messages, kept, inputs)
+
+    def _check(self, order: KeyOrder, raw: RawBags) -> _Checked:
+        tables = self._tables
+        check_structure(tables.layout, order, raw, self._device)
+        bags_per_key, inverse = (part if part is None else part.long().contiguous() for part in raw[3:])
+        raw = RawBags(usable_ids(raw.ids), usable_ids(raw.lengths), raw.weights, bags_per_key, inverse)
+        tables.locate(order, inverse is not None)  # it names a missing key
+        first_key = order.keys.index(tables.layout.features[0].key)
+        samples = bag_counts(order, raw)[first_key] if inverse is None else inverse.size(1)
+        with faults.collecting(None):
+            starts, slots, _ = tables.kernels.check(tables, order, raw, samples, None)
+        first_bags, bags, rows, begins, ends = torch.cat([slots, starts[slots[:, :2].cumsum(1)]], 1).cpu().numpy().T
+        return _Checked(raw, samples, starts, first_bags, bags, rows, begins, ends - begins)
+
+    def _deal(self, tensor: Tensor | None, begins: np.ndarray, sizes: np.ndarray) -> list[list[Tensor]]:
+        if tensor is None:
+            return [[] for _ in range(self._ranks + 1)]
+        totals = np.diff(np.concatenate([[0], sizes.cumsum()])[self._whole_bounds])
+        return [[part] for part in join(tensor, begins, sizes).split_with_sizes(totals.tolist())]
+
+    def _deal_by_row(self, batch: _Checked, lengths: Tensor, ids: Tensor, weights: Tensor | None) -> tuple[Any, ...]:
+        """Each rank's lengths, ids and weights; where each id went; and the ids' number by rank and feature."""
+        features, ranks, pooled = self._split, self._ranks, self._placement.pooled
+        bags, runs = batch.bags[features], (batch.first_ids[features], batch.id_counts[features])
+        lengths, ids = join(lengths, batch.first_bags[features], bags), join(ids, *runs)
+        weights = None if weights is None else join(weights, *runs)
+        if len(ids):
+            lengths, ids, weights, _, moves = torch.ops.fbgemm.block_bucketize_sparse_features(
+                *(lengths, ids, False, not pooled, self._blocks, ranks, weights),
+                batch_size_per_feature=upload(bags, self._device).to(self.id_type),
+                max_B=int(bags.max()),
+                block_bucketize_pos=self._row_bounds,
+            )
+        else:
+            lengths, moves = lengths.repeat(ranks), ids
+        ends = exclusive_sums(lengths)[upload(np.tile(bags, ranks).cumsum(), self._device)].cpu().numpy()
+        counts = np.diff(ends, prepend=0).reshape(ranks, -1)
+        totals = counts.sum(1).tolist()
+        return (
+            lengths.split_with_sizes([int(bags.sum())] * ranks) if pooled else (),
+            ids.split_with_sizes(totals),
+            () if weights is None else weights.split_with_sizes(totals),
+            moves,
+            counts,
+        )
+
+    def _bags_of_samples(self, batch: _Checked, features: np.ndarray) -> Tensor:
+        """[samples, features], or a column that serves them all."""
+        if batch.raw.inverse is None:
+            return torch.arange(batch.samples, device=self._device)[:, None]
+        return batch.raw.inverse.T.contiguous().index_select(1, upload(batch.inverse_rows[features], self._device))
+
+    def _place_bags(self, batch: _Checked, begins: np.ndarray) -> dict[str, Tensor]:
+        first_rows = upload(begins[self._sources] + self._within, self._device)
+        inputs = {"picks": torch.addcmul(first_rows, self._bags_of_samples(batch, self._owners), self._steps)}
+        if self._means is not None:
+            bags = self._bags_of_samples(batch, self._summed) + upload(batch.first_bags[self._summed], self._device)
+            inputs["divisors"] = torch.where(self._means, batch.raw.lengths[bags].clamp(min=1), 1).float()
+        return inputs
+
+    def _place_ids(
+        self, batch: _Checked, begins: np.ndarray, id_counts: np.ndarray, moves: Tensor | None
+    ) -> dict[str, Tensor]:
+        device, raw, units = self._device, batch.raw, self.picks_width
+        everything = np.arange(len(batch.bags))
+        bags = self._bags_of_samples(batch, everything) + upload(batch.first_bags, device)
+        lengths = raw.lengths[bags].long()
+        inputs = {"lengths": lengths}
+        totals = batch.id_counts.tolist() if raw.inverse is None else lengths.sum(0).tolist()
+        first_rows, steps = upload(begins[self._sources] + self._within, device), self._steps
+        moved = {} if moves is None else self._rows_of_moved_ids(batch, begins, id_counts, moves.long())
+        for feature, (first, total) in enumerate(zip(batch.first_ids.tolist(), totals)):
+            at, columns = torch.arange(total, device=device), slice(feature * units, (feature + 1) * units)
+            if raw.inverse is not None:
+                own = lengths[:, feature]
+                shifts = batch.starts[bags[:, feature]] - first - (own.cumsum(0) - own)
+                at = at + shifts.repeat_interleave(own, output_size=total)
+            if feature in moved:
+                inputs[f"picks_{feature}"] = moved[feature][at, None] + torch.arange(units, device=device)
+            else:
+                inputs[f"picks_{feature}"] = torch.addcmul(first_rows[columns], at[:, None], steps[columns])
+            inputs[f"ids_{feature}"] = raw.ids[first + at].long()
+        return inputs
+
+    def _rows_of_moved_ids(
+        self, batch: _Checked, begins: np.ndarray, id_counts: np.ndarray, moves: Tensor
+    ) -> dict[int, Tensor]:
+        """For each row-wise feature, the row at which each id's answer begins."""
+        totals = id_counts[self._is_split].reshape(self._ranks, -1).sum(1)
+        shifts = begins[:-1][self._is_split][:: len(self._split)] - firsts(totals) * self.picks_width
+        ranks = torch.bucketize(moves, upload(totals.cumsum(), self._device), right=True)
+        rows = moves * self.picks_width + upload(shifts, self._device)[ranks]
+        return dict(zip(self._split.tolist(), rows.split_with_sizes(batch.id_counts[self._split].tolist())))

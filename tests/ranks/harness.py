@@ -1,0 +1,182 @@
+"""Sharded models beside an unsharded twin that sees every rank's batch."""
+
+from typing import NamedTuple
+
+import support
+import torch
+import torch.distributed as dist
+from support import CLOSE, ROWS
+from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+
+import compilepath
+
+CPU = torch.device("cpu")
+KEYS = ["a", "b", "c", "d"]
+
+
+class Spec(NamedTuple):
+    keys: str
+    place: object
+    width: int = 8
+    mean: bool = False
+    optimizer: tuple = (torch.optim.SGD, {"lr": 0.1})
+    rows: int = ROWS
+
+
+def on(rank):
+    return sharding_plan.table_wise(rank=rank % dist.get_world_size())
+
+
+def columns(*ranks):
+    return sharding_plan.column_wise(ranks=[rank % dist.get_world_size() for rank in ranks])
+
+
+ROW_WISE, REPLICATED = sharding_plan.row_wise(), sharding_plan.data_parallel()
+
+
+def bags(specs, weighted=False):
+    configs = [
+        EmbeddingBagConfig(
+            spec.rows,
+            spec.width,
+            name,
+            feature_names=list(spec.keys),
+            pooling=PoolingType.MEAN if spec.mean else PoolingType.SUM,
+        )
+        for name, spec in specs.items()
+    ]
+    return EmbeddingBagCollection(configs, is_weighted=weighted)
+
+
+class Ranker(nn.Module):
+    """Reads embeddings by name, since sharding reorders them."""
+
+    def __init__(self, specs, weighted=False):
+        super().__init__()
+        self.tables = bags(specs, weighted)
+        self.names = list(self.tables._embedding_names)
+        self.head = nn.Linear(3 + sum(self.tables._lengths_per_embedding), 1)
+
+    def embed(self, batch):
+        return self.pool(batch.features)
+
+    def pool(self, features):
+        pooled = self.tables(features)
+        return torch.cat([pooled[name] for name in self.names], 1)
+
+    def forward(self, batch):
+        scores = self.head(torch.cat([batch.dense, self.embed(batch)], 1))[:, 0]
+        return (scores - batch.labels).pow(2).sum() / 8, scores.detach()
+
+
+def batch(step, rank=None, samples=None, **options):
+    rank = dist.get_rank() if rank is None else rank
+    samples = 4 + step % 3 + 2 * rank if samples is None else samples
+    return support.batch(10 * step + rank, samples, **{"keys": KEYS, **options})
+
+
+def expanded(each):
+    """One bag per sample."""
+    features = each.features
+    if features.inverse_indices_or_none() is None:
+        return each
+    keys, inverse = features.inverse_indices()
+    chosen = [features[key].to_dense()[at] for key, row in zip(keys, inverse.tolist()) for at in row]
+    lengths = torch.tensor([len(bag) for bag in chosen], dtype=torch.int32)
+    return each._replace(features=KeyedJaggedTensor(keys, torch.cat([features.values()[:0], *chosen]), lengths=lengths))
+
+
+def shard(model, plans, **sharder_options):
+    """`plans` has the specs of each collection, by its attribute."""
+    sharders = [EmbeddingBagCollectionSharder(**sharder_options), EmbeddingCollectionSharder()]
+    whole, ranks, plan = {name: value.clone() for name, value in model.state_dict().items()}, dist.get_world_size(), {}
+    for path, specs in plans.items():
+        collection = getattr(model, path)
+        _attach_optimizers(collection, specs)
+        sharder = sharders[not isinstance(collection, EmbeddingBagCollection)]
+        places = {name: spec.place for name, spec in specs.items()}
+        plan[path] = sharding_plan.construct_module_sharding_plan(collection, places, sharder, ranks, ranks, "cpu")
+    sharded = DistributedModelParallel(model, device=CPU, plan=ShardingPlan(plan), sharders=sharders)
+    for name, value in sharded.state_dict().items():
+        for part, where in local_parts(value):
+            part.copy_(whole[name][where])
+    return sharded
+
+
+def _attach_optimizers(collection, specs):
+    for name, table in collection.named_parameters():
+        spec = specs[name.split(".")[1]]
+        if spec.place is not REPLICATED:
+            _apply_optimizer_in_backward(spec.optimizer[0], [table], dict(spec.optimizer[1]))
+
+
+def local_parts(value):
+    if not hasattr(value, "local_shards"):
+        return [(value, ...)]
+    return [
+        (each.tensor, tuple(slice(a, a + n) for a, n in zip(each.metadata.shard_offsets, each.metadata.shard_sizes)))
+        for each in value.local_shards()
+    ]
+
+
+def dense_parameters(model):
+    return [parameter for parameter in model.parameters() if not hasattr(parameter, "_in_backward_optimizers")]
+
+
+def momentum(model):
+    return torch.optim.SGD(dense_parameters(model), lr=0.05, momentum=0.5)
+
+
+class Pair:
+    def __init__(self, build, plans, route="step", optimize=momentum, prepare=lambda each: each, **options):
+        torch.manual_seed(0)
+        self.model = shard(build(), plans)
+        torch.manual_seed(0)
+        self.reference, self.prepare = build(), prepare
+        for path, specs in plans.items():
+            _attach_optimizers(getattr(self.reference, path), specs)
+        self.optimizer, self.reference_optimizer = optimize(self.model), optimize(self.reference)
+        self.options = options
+        self.use(route)
+
+    def use(self, route):
+        if route == "step":
+            self.step = compilepath.compile_step(self.model, self.optimizer, **self.options)
+        elif route == "pipeline":
+            self.pipeline = compilepath.CompiledAutogradPipeline(self.model, self.optimizer, CPU, **self.options)
+            self.step = lambda each: (None, self.pipeline.progress(iter([each])))
+        else:
+            model = self.model if route == "stock" else compilepath.compile(self.model, **self.options)
+            self.step = lambda each: support.loop_step(model, self.optimizer, each)
+        return self
+
+    def expect(self, batch_of):
+        """Trains the twin on the mean of the ranks' losses. Returns this rank's scores."""
+        self.reference_optimizer.zero_grad()
+        outputs = [self.reference(self.prepare(batch_of(rank))) for rank in range(dist.get_world_size())]
+        (sum(loss for loss, _ in outputs) / len(outputs)).backward()
+        self.reference_optimizer.step()
+        return outputs[dist.get_rank()][1]
+
+    def train(self, steps):
+        """Each step is a function from a rank to its batch."""
+        for batch_of in steps:
+            torch.testing.assert_close(self.step(batch_of(dist.get_rank()))[1], self.expect(batch_of), **CLOSE)
+        return self.check()
+
+    def check(self):
+        whole = self.reference.state_dict()
+        for name, value in self.model.state_dict().items():
+            for part, where in local_parts(value):
+                torch.testing.assert_close(part, whole[name][where], **CLOSE, msg=lambda text, n=name: f"{n}: {text}")
+        return self
+
+
+def steps(count=3, first=0, **options):
+    return [lambda rank, step=step: batch(step, rank, **options) for step in range(first, first + count)]
