@@ -63,7 +63,7 @@ def _as_tensor(context: Any) -> None:
     translator.symbolic_locals["result"] = _VariableBuilder(translator, _Converted(source))(convert(rows))  # type: ignore[call-arg]
     for guard in [guard for guard in guards if guard not in before]:
         guards.discard(guard)  # Dynamo cannot evaluate this source, and the guards on the list cover it
-    output.guards.source_to_guards.pop(_Converted(source), None)  # type: ignore[call-arg]
+    getattr(output.guards, "source_to_guards", {}).pop(_Converted(source), None)  # type: ignore[call-arg]
 
 
 def _evaluate(output: Any, source: Any) -> Any:
