@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -13,7 +13,8 @@ from triton.runtime.jit import JITFunction
 from compilepath._compat.probe import require
 from compilepath.errors import KernelBuildError
 
-_interpreted = functools.cache(require("triton.runtime.interpreter:InterpretedFunction"))
+_Interpreted = require("triton.runtime.interpreter:InterpretedFunction")
+_interpreted = functools.cache(_Interpreted)
 _interpreting = threading.Lock()  # the interpreter patches Triton's language for as long as it runs
 
 
@@ -36,10 +37,13 @@ def _interpret(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], con
     # The interpreter replaces the builtins of those language modules that the kernel's globals name. Triton's own
     # library functions need `core`'s replaced too. That done, a call need not replace them all again, as Triton's does.
     kernel.fn.__globals__["_core"] = tl.core
-    kind = type(kernel)
-    own_call: Callable[..., Any] = kind.__call__
-    kind.__call__ = lambda self, *args, **kwargs: _interpreted(self.fn).rewrite()(*args, **kwargs)
+    own_calls = JITFunction.__call__, _Interpreted.__call__
+    JITFunction.__call__ = _Interpreted.__call__ = _call_in_interpreter
     try:
         _interpreted(kernel.fn)[grid](*arguments, **constants)
     finally:
-        kind.__call__ = own_call
+        JITFunction.__call__, _Interpreted.__call__ = own_calls
+
+
+def _call_in_interpreter(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(function.fn).rewrite()(*args, **kwargs)

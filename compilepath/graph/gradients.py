@@ -65,7 +65,8 @@ def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: 
         *outputs, loss = compiler.replay(forward, arguments)
         if loss.numel() != 1 or not loss.requires_grad:
             raise NoLoss
-        with compiler.autocast_off():
+        # On a GPU the engine would use a thread of its own, which has none of the tracer's settings.
+        with compiler.autocast_off(), torch.autograd.set_multithreading_enabled(False):
             seed = torch.full_like(loss, loss_scale)
             grads = torch.autograd.grad(loss, [arguments[index] for index in sources], seed, allow_unused=True)
         return [*(each.detach() if isinstance(each, Tensor) else each for each in outputs), *grads]

@@ -238,8 +238,8 @@ class Plan:
     def obstacle_to_replay(self) -> str | None:
         if self._training.accumulation.steps > 1:
             return "it accumulates gradients"
-        if self._dense_tables or any(tables.own_update for tables in self._called):
-            return "a table has a dense gradient or FBGEMM's optimizer"
+        if any(tables.own_update for tables in self._called):
+            return "a table module has FBGEMM's optimizer built in"
         return None
 
     # The operators in `ops.update` call the rest.

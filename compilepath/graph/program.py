@@ -11,6 +11,7 @@ from compilepath._compat.autograd import is_random
 from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
 from compilepath.graph.capacities import NotReplayable, Roles, find_roles
+from compilepath.graph.capture import has_graphs
 from compilepath.graph.gradients import Gradients, NoLoss, trace_gradients
 from compilepath.graph.plan import Hooks, Plan, Training, UnservedHook
 from compilepath.graph.replay import Replayer
@@ -78,6 +79,7 @@ class Program:
         self._lookups: list[Any] = [(position, node.args[7]) for position, node in gradients.lookups]
         self._outputs = len(gradients.outputs)
         self._draws_random = any(is_random(node.target) for node in gradients.graph.graph.nodes)
+        training.verdicts.settle(wait=True)  # the steps in flight may have counted other parameters
         plan = self._plan = self._new_plan(inputs)
         if any(grad.meta["val"].layout != torch.strided for grad in gradients.grads.values()):
             raise Declined("a parameter has a sparse gradient", Watch())
@@ -108,11 +110,13 @@ class Program:
                 raise NotReplayable("its backward pass is compiled autograd's")
             if obstacle := self._plan.obstacle_to_replay():
                 raise NotReplayable(obstacle)
-            return find_roles(
-                gradients.graph.graph, inputs, compiler.stationary_inputs(forward, inputs), self._plan.device
-            )
+            trained = {
+                each.position for each in self._plan.structure.updates if each.rule and each.position is not None
+            }
+            stationary = compiler.stationary_inputs(forward, inputs) | trained
+            return find_roles(gradients, inputs, stationary, self._plan.device)
         except NotReplayable as obstacle:
-            if self._plan.device.type == "cuda":
+            if has_graphs(self._plan.device):
                 warn_slow(f"the step runs without a CUDA graph, because {obstacle}.", always=True)
             return None
 

@@ -1,5 +1,6 @@
 """Records a whole step as a CUDA graph and replays it for every batch that fits its buffers."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compilepath._compat.autograd import version_of
+from compilepath.errors import warn_slow
+from compilepath.graph import capture
 from compilepath.graph.capacities import Roles, capacity_for
-from compilepath.sparse import faults
+from compilepath.kernels import transfers
 
 MOST_RECORDINGS = 16
 _SIGHTINGS_BEFORE_RECORDING = 3  # a rare size, such as an epoch's last batch, is not worth its memory
 _IDLE_STEPS_BEFORE_EVICTION = 1000  # recording is slow, so a full set must not churn
 _REMEMBERED_SIZES = 4096
-
-Run = Callable[[], Sequence[Any]]
+_STEPS_BEFORE_JUDGING = 200
 
 
 class Recorder:
@@ -25,8 +28,8 @@ class Recorder:
         self.recordings: dict[tuple[Any, ...], Recording] = {}
         self.clock = 0
         self._sightings: Counter[tuple[Any, ...]] = Counter()
-        self._pool: Any = None
-        self._stream: Any = None
+        self.replayed = 0
+        self._pool: capture.Pool | None = None
 
     def has_room_for(self, sizes: tuple[Any, ...]) -> bool:
         """Counts a sighting of these sizes, and says whether to record them now."""
@@ -44,42 +47,30 @@ class Recorder:
 
     def forget(self, owner: object) -> None:
         self.recordings = {key: each for key, each in self.recordings.items() if key[0] is not owner}
-        if not self.recordings:
-            self._pool = None  # a pool dies with its last graph
 
-    def record(self, run: Run, device: torch.device) -> tuple[Sequence[Any], Run]:
-        """Runs the step once, which also builds and tunes its kernels. Returns its results, and a way to replay it."""
-        if device.type != "cuda":
-            return run(), run
-        self._pool, self._stream = (
-            self._pool or torch.cuda.graph_pool_handle(),
-            self._stream or torch.cuda.Stream(device),
-        )
-        current, graph, recorded = torch.cuda.current_stream(device), torch.cuda.CUDAGraph(), []  # type: ignore[var-annotated]
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            results = run()
-            with faults.collecting(recorded):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # runs nothing
-                try:
-                    outputs = run()
-                finally:
-                    graph.capture_end()
-        current.wait_stream(self._stream)
+    def tick(self) -> None:
+        self.clock += 1
+        if self.clock == _STEPS_BEFORE_JUDGING and 2 * self.replayed < self.clock:
+            warn_slow(
+                f"only {self.replayed} of the first {self.clock} steps were replayed. A CUDA graph serves one number "
+                f"of samples, and one number of ids too if the model itself reads them; {MOST_RECORDINGS} are kept.",
+                always=True,
+            )
 
-        def replay() -> Sequence[Any]:
-            graph.replay()
-            for report in recorded:
-                faults.submit(report)
-            return outputs
-
-        return results, replay
+    def record(self, run: capture.Run, constants: Sequence[Tensor], device: torch.device) -> capture.Run:
+        """On a CPU, to replay is to run again."""
+        if not capture.has_graphs(device):
+            return run
+        if self._pool is None or not self.recordings:  # a pool dies with its last graph
+            self._pool = capture.Pool(device)
+        return self._pool.capture(run, constants)
 
 
 class Recording:
     def __init__(self, roles: Roles, arguments: Sequence[Any], device: torch.device) -> None:
         self._roles, self.arguments, self.last_used = roles, list(arguments), 0
-        self.replay: Run
+        self.replay: capture.Run
+        self.written: list[Tensor] = []
         for index in roles.copied:
             given = arguments[index]
             self.arguments[index] = torch.empty_strided(given.shape, given.stride(), dtype=given.dtype, device=device)
@@ -92,9 +83,10 @@ class Recording:
 
     def fill(self, arguments: Sequence[Any]) -> None:
         for index in self._roles.copied:
-            self.arguments[index].copy_(arguments[index], non_blocking=True)
+            buffer = self.arguments[index]
+            buffer.copy_(transfers.pinned(arguments[index], buffer.device), non_blocking=True)
         for index, before in self._filled.items():
-            buffer, count = self.arguments[index], len(arguments[index])
+            buffer, count = self.arguments[index], arguments[index].size(0)
             buffer[:count].copy_(arguments[index], non_blocking=True)
             if count < before:
                 buffer[count:before].zero_()  # spare bags must be empty
@@ -106,7 +98,8 @@ class Replayer:
 
     def __init__(self, compiled: Callable[..., Any], roles: Roles, recorder: Recorder, device: torch.device) -> None:
         self._compiled, self._roles, self._recorder, self._device = compiled, roles, recorder, device
-        self._counts = self.new_counts(roles, device)
+        self._counts, self._counted = self.new_counts(roles, device), [(0, 0)] * len(roles.counted)
+        self._failed = False
         self._moving = {*roles.copied, *roles.padded, *(size for sizes in roles.padded.values() for size in sizes)}
 
     @staticmethod
@@ -118,33 +111,57 @@ class Replayer:
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         roles, recorder = self._roles, self._recorder
-        recorder.clock += 1
-        if roles.counted:
-            counts = [
-                (len(arguments[ids]), len(arguments[bags]) if bags >= 0 else -1) for _, ids, bags in roles.counted
-            ]
-            self._counts.copy_(torch.tensor(counts, device="cpu"), non_blocking=True)
+        self._send_counts(arguments)
         arguments = (*arguments, self._counts)
-        sizes = (self, *(arguments[index].shape for index in roles.copied), *self._fixed(arguments))
-        key = (*sizes, *(capacity_for(len(arguments[index])) for index in roles.padded))
-        recording = recorder.recordings.get(key)
-        # Padding would hide too few weights, and a buffer cannot have the strides of a broadcast tensor.
-        if any(len(arguments[ids]) != len(arguments[weights]) for ids, weights in roles.same_size) or (
-            recording is None
-            and (any(0 in arguments[i].stride() for i in roles.copied) or not recorder.has_room_for(sizes))
-        ):
+        # Padding would hide that there are too few weights.
+        if self._failed or any(arguments[ids].shape != arguments[weights].shape for ids, weights in roles.same_size):
             return self._compiled(*arguments)
-        if recording is None:
-            recording = Recording(roles, arguments, self._device)
-            recording.fill(arguments)
-            buffers = recording.arguments
-            results, recording.replay = recorder.record(lambda: self._compiled(*buffers), self._device)
-            recorder.recordings[key] = recording
-        else:
+        recorder.tick()
+        sizes = (self, *(arguments[index].shape for index in roles.copied), *self._fixed(arguments))
+        key = (*sizes, *(capacity_for(arguments[index].size(0)) for index in roles.padded))
+        if recording := recorder.recordings.get(key):
             recording.fill(arguments)
             results = recording.replay()
-        recording.last_used = recorder.clock
+            torch.autograd.graph.increment_version(recording.written)
+            recording.last_used = recorder.clock
+            recorder.replayed += 1
+        elif not any(_is_broadcast(arguments[index]) for index in roles.copied) and recorder.has_room_for(sizes):
+            results = self._run_and_record(key, arguments)
+        else:
+            return self._compiled(*arguments)
         return [each.clone() if isinstance(each, Tensor) else each for each in results]  # the next step reuses them
+
+    def _send_counts(self, arguments: Sequence[Any]) -> None:
+        counts = [
+            (arguments[ids].size(0), -1 if lengths is None else arguments[lengths].size(0))
+            for _, ids, lengths in self._roles.counted
+        ]
+        if counts != self._counted:
+            self._counts.copy_(transfers.pinned(torch.tensor(counts, device="cpu"), self._device), non_blocking=True)
+            self._counted = counts
+
+    def _run_and_record(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Sequence[Any]:
+        recording = Recording(self._roles, arguments, self._device)
+        recording.fill(arguments)
+        run = functools.partial(self._compiled, *recording.arguments)
+        tensors = [each for each in recording.arguments if isinstance(each, Tensor) and not each.is_inference()]
+        versions = list(map(version_of, tensors))
+        constants: list[Tensor] = []
+        with transfers.constants_in(constants):
+            results = run()
+        recording.written = [each for each, before in zip(tensors, versions) if version_of(each) != before]
+        recording.last_used = self._recorder.clock
+        try:
+            recording.replay = self._recorder.record(run, constants, self._device)
+        except RuntimeError as error:  # this batch has trained, so the step must still be counted
+            self._failed = True
+            cause = str(error.__context__ or error).partition("\n")[0]
+            warn_slow(
+                f"the step records no more CUDA graphs and replays none, because one failed: {cause}", always=True
+            )
+        else:
+            self._recorder.recordings[key] = recording
+        return results
 
     def _fixed(self, arguments: Sequence[Any]) -> list[Any]:
         """What a recording holds by value or by address."""
@@ -153,3 +170,8 @@ class Replayer:
             for index, each in enumerate(arguments)
             if index not in self._moving
         ]
+
+
+def _is_broadcast(tensor: Tensor) -> bool:
+    """A buffer with its strides could not be written to."""
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))

@@ -53,10 +53,7 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
     parameters = [_parameter(update, gradients, training, inputs, proxy) for update in structure.updates]
 
     if roles:
-        counts = next(inputs).node
-        for index, (check, _, _) in enumerate(roles.counted):
-            with graph.inserting_before(check):
-                check.args = (*check.args[:9], graph.call_function(aten.select.int, (counts, 0, index)))
+        roles.read_counts_from(next(inputs).node)
     if gradients.sound is not None:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             graph.call_function(relay_verdict, (gradients.sound, []))

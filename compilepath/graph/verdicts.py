@@ -18,7 +18,7 @@ _MOST_IN_FLIGHT = 4
 class _InFlight:
     number: int
     reports: Sequence[Report]
-    cells: list[Tensor]  # on the host, once `copied`
+    cells: Tensor  # of all the reports; on the host, once `copied`
     copied: "torch.cuda.Event | None"
     undo: Callable[[], None]
 
@@ -34,42 +34,37 @@ class Verdicts:
         self.owner: object = None  # the plan of the steps in flight
         self._in_flight: deque[_InFlight] = deque()
         self._problems: deque[str] = deque()
-        self._bad_on_device: Tensor | None = None
-        self._bad_on_host = 0
+        self._bad: Tensor | None = None  # of the steps in flight
 
     def unknown(self) -> tuple[int, Tensor | None]:
         """How many steps have no verdict yet, and on the device, how many of those were bad."""
-        if not self._in_flight or self._bad_on_device is None:
-            return 0, None
-        return len(self._in_flight), self._bad_on_device - self._bad_on_host
+        return len(self._in_flight), self._bad
 
     def add(self, reports: Sequence[Report], undo: Callable[[], None]) -> None:
         """`undo` takes back the host's count of the step."""
-        device, sound = reports[0].sound.device, reports[0].sound
-        for report in reports[1:]:
-            sound = sound & report.sound
-        if self._bad_on_device is None or self._bad_on_device.device != device:
-            self._bad_on_device = torch.full((1,), self._bad_on_host, device=device)
-        self._bad_on_device += ~sound
-        cells, copied = [report.cells.to("cpu", non_blocking=True, copy=True) for report in reports], None
-        if device.type == "cuda":
+        cells = reports[0].cells if len(reports) == 1 else torch.cat([report.cells for report in reports])
+        if self._bad is None or self._bad.device != cells.device:
+            self.settle(wait=True)
+            self._bad = torch.zeros(1, dtype=torch.int64, device=cells.device)
+        self._bad += cells.any()
+        on_host, copied = cells.to("cpu", non_blocking=True, copy=True), None
+        if cells.is_cuda:
             copied = torch.cuda.Event()
-            copied.record(torch.cuda.current_stream(device))
-        self._in_flight.append(_InFlight(self.number, reports, cells, copied, undo))
+            copied.record(torch.cuda.current_stream(cells.device))
+        self._in_flight.append(_InFlight(self.number, reports, on_host, copied, undo))
 
     def settle(self, wait: bool) -> None:
         """Takes in the verdicts that have arrived, or all of them."""
         while self._in_flight and (wait or len(self._in_flight) > _MOST_IN_FLIGHT or has_arrived(self._in_flight[0])):
+            if self._in_flight[0].copied is not None:
+                self._in_flight[0].copied.synchronize()
             step = self._in_flight.popleft()
-            if step.copied is not None:
-                step.copied.synchronize()
-            problems = [
-                report.describe(cells.tolist()) for report, cells in zip(step.reports, step.cells) if cells.any()
-            ]
-            if problems:
+            if self._bad is not None and step.cells.any():
                 step.undo()
-                self._bad_on_host += 1
-                self._problems.append(f"step {step.number}: {problems[0]}")
+                self._bad -= 1
+                parts = step.cells.split([len(report.cells) for report in step.reports])
+                problems = (report.describe(part.tolist()) for report, part in zip(step.reports, parts))
+                self._problems.append(f"step {step.number}: {next(filter(None, problems))}")
 
     def raise_problem(self, wait: bool) -> None:
         self.settle(wait)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compilepath._compat.autograd import add_to_each, version_of
 from compilepath._compat.modules import note_step_taken
+from compilepath.kernels import transfers
 from compilepath.kernels.cpp.launch import advance_counts
 from compilepath.optim.rules import Group
 from compilepath.optim.slots import Slot, plain_numbers
@@ -108,7 +109,7 @@ class Upload:
 
     def put(self, choices: list[list[float]], chosen: Tensor | None, device: torch.device) -> Tensor:
         """`chosen`, on the device, picks one of the lists."""
-        if choices[0] is self._numbers and len(choices) == 1:
+        if len(choices) == 1 and choices[0] == self._numbers and self.tensor.device == device:
             return self.tensor
         self._numbers = choices[0] if len(choices) == 1 else None
         numbers = torch.frombuffer(array("d", chain(*choices, [0.0])), dtype=torch.float64)[:-1]
@@ -116,8 +117,13 @@ class Upload:
             with torch.inference_mode(False):
                 self.tensor = torch.empty(len(choices[0]), dtype=self._dtype, device=device)
         if chosen is not None and len(choices) > 1:
-            numbers = numbers.view(len(choices), -1).to(device, non_blocking=True).index_select(0, chosen)[0]
-        return self.tensor.copy_(numbers, non_blocking=True)
+            on_device = transfers.send(numbers.to(self._dtype).view(len(choices), -1), device)
+            torch.index_select(on_device, 0, chosen.to(device), out=self.tensor[None])
+        elif device.type == "cpu":
+            self.tensor.copy_(numbers)
+        else:
+            self.tensor.copy_(transfers.pinned(numbers.to(self._dtype), device), non_blocking=True)
+        return self.tensor
 
 
 def _is_plain(count: object) -> bool:

@@ -25,7 +25,6 @@ class Column(IntEnum):
 
 class Report(NamedTuple):
     cells: Tensor  # 0 where all is well; see `decode`
-    sound: Tensor
     layout: Layout
     keys: tuple[str, ...]
 
@@ -50,7 +49,8 @@ class Report(NamedTuple):
             if not self.layout.aligned and any(row):
                 return checks.unapplied_inverse(feature.key)
             if row[Column.BAD_INVERSE]:
-                return f"feature {feature.key!r} has no bag {decode(row[Column.BAD_INVERSE])}, which its inverse_indices hold"
+                bag = decode(row[Column.BAD_INVERSE])
+                return f"feature {feature.key!r} has no such bag, but its inverse_indices hold {bag}"
             if row[Column.WRONG_COUNT]:
                 return checks.needs_inverse(feature.key, decode(row[Column.WRONG_COUNT]), "another number of")
         return None

@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import fx
 
-from compilepath.graph.nodes import call, calls_to
+from compilepath.graph.nodes import call, calls_to, value
 from compilepath.ops.library import CHECKS
 
 aten = torch.ops.aten
@@ -24,9 +24,16 @@ def guard_writes(graph: fx.Graph) -> None:
         sound = all_sound(graph, checks)
     for write in writes:
         old, new = write.args[:2]
-        if old.meta["val"].device == sound.meta["val"].device and not _is_custom_mutation(new):  # type: ignore[union-attr]
+        if not _is_custom_mutation(new):
             with graph.inserting_before(write):
-                write.update_arg(1, call(graph, aten.where.self, sound, new, old))
+                write.update_arg(1, call(graph, aten.where.self, _beside(graph, sound, old), new, old))
+
+
+def _beside(graph: fx.Graph, flag: fx.Node, tensor: object) -> fx.Node:
+    """For state on the host, this waits for the GPU. A flag on the host serves any device as it is."""
+    if value(flag).is_cpu or value(flag).device == value(tensor).device:
+        return flag
+    return call(graph, torch.ops.prims.device_put.default, flag, value(tensor).device)
 
 
 def all_sound(graph: fx.Graph, checks: list[fx.Node]) -> fx.Node:

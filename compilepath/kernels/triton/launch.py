@@ -24,7 +24,7 @@ code_log = logging.getLogger("compilepath.code")
 _TILE = 4096
 _AT_ONCE = 4
 _CHECKED_AT_ONCE = 1024
-_MOST_PROGRAMS = 4096  # for one feature; each then loops
+_MOST_PROGRAMS, _MOST_CHECKERS = 4096, 64  # for one feature; each then loops
 
 
 def _ceil_div(size: int, block: int) -> int:
@@ -74,7 +74,7 @@ def check(
     else:
         first_bags = torch.nn.functional.pad(transfers.send(bags_per_key, ids.device).sum(1).cumsum(0), (1, 0))
     slots, report = located.new_empty((features, 3)), located.new_zeros((features + 1, len(faults.Column)))
-    parts = min(64, _ceil_div(max(ids.numel(), bags, 1), features * _CHECKED_AT_ONCE))
+    parts = min(_MOST_CHECKERS, _ceil_div(max(ids.numel(), bags, 1), features * _CHECKED_AT_ONCE))
     _launch(
         checking.check,
         (parts, features + 1),
@@ -85,7 +85,7 @@ def check(
         BLOCK=_CHECKED_AT_ONCE,
     )
     sound = ~report.any()
-    faults.submit(faults.Report(report, sound, tables.layout, order.keys))
+    faults.submit(faults.Report(report, tables.layout, order.keys))
     # With no bags, the kernels that follow read and write no table.
     return starts * sound, slots * sound, sound
 

@@ -29,11 +29,9 @@ def elements_at(address: tl.tensor, TABLE_TYPE: tl.constexpr, ALIGNMENT: tl.cons
 
 @triton.jit
 def widen(stored: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
-    if TABLE_TYPE <= FLOAT16:
-        wide = stored.to(tl.float32)
-    else:
-        wide = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return wide
+    if TABLE_TYPE > FLOAT16:
+        stored = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return stored.to(tl.float32)
 
 
 @triton.jit

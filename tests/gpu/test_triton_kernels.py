@@ -1,0 +1,207 @@
+"""Every variant of the Triton kernels against eager. In the interpreter, every access is checked as well."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from kernel_cases import ORDER, ROWS, UPDATES, Case, raw_batch
+from sanitizer import sanitize
+
+from compilepath import InvalidBatchError
+from compilepath.kernels.tables import Step, TableSet, Target, group_targets
+from compilepath.kernels.triton import launch
+from compilepath.kernels.variant import Action
+from compilepath.sparse import faults
+from compilepath.sparse.batch import Bags, Call, RawBags
+from compilepath.sparse.layout import Feature, Layout, Table
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+TOLERANCES = {
+    torch.float32: CLOSE,
+    torch.float16: {"rtol": 5e-3, "atol": 5e-3},
+    torch.bfloat16: {"rtol": 4e-2, "atol": 4e-2},
+}
+VARIANTS = list(itertools.product(TOLERANCES, ["plain", "weighted"], ["fixed", "variable"], UPDATES))
+
+
+@pytest.fixture
+def new_case(device, monkeypatch):
+    def new(*args, **kwargs):
+        case = Case(device, *args, **kwargs)
+        sanitize(monkeypatch, case.memory())
+        return case
+
+    return new
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda v: f"{v[0]}-{v[1]}-{v[2]}-{v[3].name}")
+def test_variant_trains_like_eager(new_case, variant):
+    dtype, weighted, variable, action = variant
+    choose = random.Random(VARIANTS.index(variant))
+    kind = {"weighted": weighted == "weighted", "variable": variable == "variable"}
+    kind["id_type"] = choose.choice([torch.int32, torch.int64])
+    mean = weighted == "plain" and choose.random() < 0.5
+    case = new_case(action, dtype, (choose.choice([1, 3, 13, 16, 36]),) * 2, mean)
+    for samples, longest in [(7, 5), (choose.choice([1, 2, 5]), choose.choice([1, 3]))]:
+        case.train([raw_batch(choose.randrange(1000), samples, longest, **kind)], samples, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("widths", [(4, 130), (300, 1100)], ids=str)
+def test_mixed_and_wide_tables(new_case, widths):
+    case = new_case(Action.ROWWISE_ADAGRAD, widths=widths, mean=True)
+    case.train([raw_batch(1, 3, 3, variable=True)], 3, CLOSE)
+
+
+def test_no_ids_at_all(new_case):
+    new_case(Action.ADAGRAD, mean=True).train([raw_batch(0, 3, 0)], 3, CLOSE)
+
+
+def test_calls_are_merged_into_one_update(new_case):
+    first = raw_batch(0, 5)
+    same_ids_other_bags = first._replace(lengths=first.lengths.flip(0))
+    other = raw_batch(1, 5, weighted=True, variable=True)
+    new_case(Action.ADAGRAD).train([first, same_ids_other_bags, other], 5, CLOSE)
+
+
+def test_programs_loop_when_there_are_more_bags_than_programs(new_case, monkeypatch):
+    monkeypatch.setattr(launch, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(launch, "_CHECKED_AT_ONCE", 16)
+    monkeypatch.setattr(launch, "_MOST_CHECKERS", 2)
+    new_case().train([raw_batch(5, 70, 1, variable=True)], 70, CLOSE)
+
+
+def test_a_hot_id_spans_many_blocks_and_repeats_exactly(device):
+    samples, results = 40 if device.type == "cpu" else 4000, []
+    raw = raw_batch(0, samples, 32)
+    raw.ids[torch.arange(len(raw.ids)) % 16 > 0] = 3  # more blocks than `merge_runs` joins at once
+    for _ in range(1 if device.type == "cpu" else 3):
+        case = Case(device, Action.ROWWISE_ADAGRAD)
+        case.train([raw], samples, {"rtol": 2e-3, "atol": 1e-4})
+        results.append(case.contents())
+    torch.testing.assert_close(results[:-1], results[1:], rtol=0, atol=0)
+
+
+def test_norm_and_scale_for_clipping(new_case):
+    case = new_case()
+    calls = [case.backward(raw_batch(2, 9, 9), 9, CLOSE)]
+    squared_norm = case.merge(calls, Action.SQUARED_NORM)
+    norm = torch.nn.utils.clip_grad_norm_(case.eager, 0.5)
+    torch.testing.assert_close(squared_norm.sqrt().cpu(), norm, **CLOSE)
+    case.merge(calls, scale=0.5 / squared_norm.sqrt())
+    case.optimizer.step()
+    torch.testing.assert_close(case.contents(), case.eager, **CLOSE)
+
+
+def test_a_gradient_that_is_not_finite_spoils_only_its_own_rows(new_case):
+    case = new_case()
+    bags, _ = case.check(RawBags(torch.arange(6), torch.ones(6, dtype=torch.int64), None, None, None), 2)
+    grad = torch.ones(2, case.tables.width, device=case.device)
+    grad[1, 0] = torch.inf
+    case.merge([Call(bags, grad)])
+    assert [(~each.isfinite()).nonzero().tolist() for each in case.contents()] == [[[5, 0]], []]
+
+
+def changed(tensor, at, value):
+    tensor = tensor.clone()
+    tensor.view(-1)[at] = torch.as_tensor(value)
+    return tensor
+
+
+def wrapping_around(lengths):
+    return changed(lengths, [-3, -2, -1], [2**63 - 1, 2**63 - 1, int(lengths[-3:].sum()) + 2])
+
+
+FAULTS = {
+    f"'a' has id {ROWS}, .* {ROWS} rows": lambda raw: {"ids": changed(raw.ids, -1, ROWS)},
+    "'b' has id -1": lambda raw: {"ids": changed(raw.ids, 0, -1)},
+    f"'a' has id {2**32}": lambda raw: {"ids": changed(raw.ids, -1, 2**32)},
+    "'a' has id 92233720368547758": lambda raw: {"ids": changed(raw.ids, -1, 2**63 - 1)},
+    "'a' has a negative entry in lengths, -2": lambda raw: {"lengths": changed(raw.lengths, -1, -2)},
+    "negative entry for a key that": lambda raw: {"lengths": changed(raw.lengths, int(raw.bags_per_key[0]), -9)},
+    "do not sum .*features 'b'": lambda raw: {"lengths": torch.zeros_like(raw.lengths)},
+    "do not sum .*'a' has a bag longer": lambda raw: {"lengths": changed(raw.lengths, -1, 999)},
+    "do not sum to the number of ids": lambda raw: {"lengths": wrapping_around(raw.lengths)},
+    "'a' .* inverse_indices hold 77": lambda raw: {"inverse": changed(raw.inverse, -1, 77)},
+    "'b' .* inverse_indices hold -1": lambda raw: {"inverse": changed(raw.inverse, 0, -1)},
+    "'a' has 6 bags .* no inverse_indices": lambda raw: {"inverse": None},
+    "stride_per_key_per_rank .* does not sum": lambda raw: {"bags_per_key": raw.bags_per_key + 1000},
+    "stride_per_key_per_rank is negative": lambda raw: {
+        "bags_per_key": raw.bags_per_key + torch.tensor([[-50], [50], [0]])
+    },
+}
+
+
+def test_a_bad_batch_is_named_and_reaches_no_table(new_case):
+    case, good = new_case(Action.SPARSE_ADAM), raw_batch(5, 7, variable=True)
+    before = case.contents()
+    for message, changes in FAULTS.items():
+        bad = good._replace(**changes(good))
+        with pytest.raises(InvalidBatchError, match=message):
+            case.check(bad, 7)
+        with faults.collecting([]):
+            bags, sound = case.check(bad, 7)
+        assert not sound and not case.pool(bags, 7).any()
+        case.merge([Call(bags, torch.ones(7, case.tables.width, device=case.device))], sound=sound)
+    bags, sound = case.check(good, 7)  # as if another module's batch were bad
+    case.merge([Call(bags, torch.ones(7, case.tables.width, device=case.device))], sound=~sound)
+    torch.testing.assert_close(case.contents(), before, rtol=0, atol=0)
+
+
+def test_padding_is_never_read_as_ids(new_case):
+    case, raw = new_case(), raw_batch(5, 7, variable=True)
+    pad = torch.nn.functional.pad
+    padded = raw._replace(ids=pad(raw.ids, (0, 40), value=-7), lengths=pad(raw.lengths, (0, 9)))
+    counts = torch.tensor([len(raw.ids), len(raw.lengths)], device=case.device)
+    bags, _ = case.check(padded, 7, counts)
+    case.merge([Call(bags, case.backward(raw, 7, CLOSE).grad)])
+    case.optimizer.step()
+    torch.testing.assert_close(case.contents(), case.eager, **CLOSE)
+    for wrong in ([1, 0], [0, 1]):
+        with pytest.raises(InvalidBatchError):
+            case.check(padded, 7, counts + counts.new_tensor(wrong))
+
+
+def tables_of(weights):
+    described = tuple(Table(str(index), *weight.shape) for index, weight in enumerate(weights))
+    features = tuple(Feature("a", index, index * each.width, False) for index, each in enumerate(described))
+    return TableSet(Layout(described, features, weighted=False), weights, launch)
+
+
+def sgd_step(tables, ids, lengths):
+    """With a rate of 0.25 and a gradient of ones. Returns the pooled rows."""
+    raw = RawBags(ids, ids.new_tensor([0] * 2 * len(lengths) + lengths), None, None, None)
+    bags = Bags(ids, *launch.check(tables, ORDER, raw, len(lengths), None)[:2], None, None)
+    out = torch.empty(len(lengths), tables.width, device=ids.device)
+    launch.pool(tables, bags, out)
+    groups = group_targets([tables], [Target(id(weight), Action.SGD, weight) for weight in tables.weights])
+    launch.merge(
+        groups, [Call(bags, torch.ones_like(out))], Step(out.new_tensor([0.25, 0, 0, 0, 1] * len(tables.weights)))
+    )
+    return out
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "id_type"),
+    [(2**25 + 1000, 64, torch.int32), (2**31 + 1000, 1, torch.int64)],
+    ids=["elements", "rows"],
+)
+def test_table_above_two_to_the_31(device, rows, width, id_type):
+    weight = torch.empty(rows, width, dtype=torch.float16, device=device)  # a CPU never backs untouched pages
+    weight[rows - 1], weight[999] = 1, 2
+    out = sgd_step(tables_of([weight]), torch.tensor([rows - 1, 999, rows - 1], dtype=id_type, device=device), [2, 1])
+    assert out.tolist() == [[3] * width, [1] * width]
+    assert weight[rows - 1].tolist() == [0.5] * width and weight[999].tolist() == [1.75] * width
+
+
+def test_launches_do_not_grow_with_the_tables(device, monkeypatch):
+    launched, run = [], launch.run_kernel
+    monkeypatch.setattr(
+        launch, "run_kernel", lambda kernel, *args, **kw: launched.append(kernel) or run(kernel, *args, **kw)
+    )
+    for count in (1, 6):
+        launched.clear()
+        weights = [torch.zeros(ROWS, 4, device=device) for _ in range(count)]
+        sgd_step(tables_of(weights), torch.arange(40, device=device) % ROWS, [40])
+        assert [each.fn.__name__ for each in launched] == ["check", "pool", "stage", "merge_blocks", "merge_runs"]
+        assert all((weight == -0.5).all() for weight in weights)
