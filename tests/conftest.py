@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 import torch._dynamo
+from without_inductor import without_inductor  # noqa: F401
 
 # Workers already use every core.
 if os.environ.get("PYTEST_XDIST_WORKER"):

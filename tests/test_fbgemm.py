@@ -1,24 +1,14 @@
-"""FBGEMM's own table modules."""
+"""FBGEMM's own table modules. test_support_table.py has their options, one by one."""
 
-import itertools
-import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    BoundsCheckMode,
-    ComputeDevice,
-    DenseTableBatchedEmbeddingBagsCodegen,
-    EmbeddingLocation,
-    OptimType,
-    PoolingMode,
-    SparseType,
-    SplitTableBatchedEmbeddingBagsCodegen,
-    WeightDecayMode,
-)
-from support import CLOSE, ROWS, Pair, graphs_compiled, loop_step
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import BoundsCheckMode, OptimType, PoolingMode
+from fbgemm_models import DECAYING, ROWS, Model, dense_tables, inputs, split_tables
+from support import CLOSE, Pair, graphs_compiled, loop_step, plain_sgd
 from torch import nn
 
 import compilepath
@@ -26,107 +16,33 @@ import compilepath
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 
 
-def split_tables(widths=(8, 4), optimizer=OptimType.EXACT_ROWWISE_ADAGRAD, **options):
-    specs = [(ROWS, width, EmbeddingLocation.HOST, ComputeDevice.CPU) for width in widths]
-    tables = SplitTableBatchedEmbeddingBagsCodegen(
-        specs, feature_table_map=[0, 0, 1], optimizer=optimizer, learning_rate=0.1, eps=1e-3, **options
-    )
-    tables.init_embedding_weights_uniform(-1, 1)
-    return tables
+class Several(nn.Module):
+    """The first module is called twice. Adagrad's updates neither commute nor add up, so a lost, doubled or late one shows."""
 
-
-def dense_tables(**options):
-    return DenseTableBatchedEmbeddingBagsCodegen([(ROWS, 8), (ROWS, 4)], [0, 0, 1], use_cpu=True, **options)
-
-
-class Model(nn.Module):
-    def __init__(self, tables, wanted=None):
+    def __init__(self):
         super().__init__()
-        self.tables, self.wanted, self.gain = tables, wanted, nn.Parameter(torch.ones(()))
+        self.twice, self.weighted = split_tables(), split_tables()
+        self.unpooled = split_tables((8, 8), OptimType.EXACT_SGD, pooling_mode=PoolingMode.NONE)
+        self.gain = nn.Parameter(torch.ones(()))
 
-    def forward(self, ids, offsets, weights, sizes):
-        out = self.tables(ids, offsets, None if weights is None else weights * self.gain, self.wanted, sizes)
-        return (out.float() * self.gain - 1).pow(2).mean(), out
-
-
-def inputs(seed, ranks=0, weighted=False):
-    choose, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    sizes = [[choose.randint(1, 6) for _ in range(ranks)] for _ in range(3)] if ranks else None
-    bags = sum(map(sum, sizes)) if ranks else 3 * (2 + seed)
-    offsets = torch.tensor([0, *itertools.accumulate(choose.randint(0, 4) for _ in range(bags))])
-    ids = torch.randint(0, ROWS, (int(offsets[-1]),), generator=generator)
-    return ids, offsets, torch.rand(len(ids), generator=generator) if weighted else None, sizes
+    def forward(self, ids, offsets, variable):
+        some_ids, some_offsets, weights, sizes = variable
+        results = [
+            self.twice(ids, offsets) * self.twice(ids.flip(0), offsets),
+            self.weighted(some_ids, some_offsets, weights * self.gain, batch_size_per_feature_per_rank=sizes),
+            self.unpooled(ids, offsets),
+        ]
+        return sum((each * self.gain - 1).pow(2).sum() for each in results) / 500, results
 
 
-def train(pair, **shape):
-    for seed in range(5):
-        for model in pair.models:
-            if hasattr(model.tables, "set_learning_rate"):
-                model.tables.set_learning_rate(0.1 / (1 + seed))
-        pair.train([lambda seed=seed: inputs(seed, **shape)])
-
-
-DECAYING = {"weight_decay": 0.1, "weight_decay_mode": WeightDecayMode.L2}
-CASES = {
-    "sgd mean": (lambda: split_tables(optimizer=OptimType.EXACT_SGD, pooling_mode=PoolingMode.MEAN), {}),
-    "adagrad weighted": (lambda: split_tables(optimizer=OptimType.EXACT_ADAGRAD), {"weighted": True}),
-    "variable weighted": (split_tables, {"ranks": 1, "weighted": True}),
-    "variable over ranks": (lambda: split_tables((8, 8)), {"ranks": 2}),
-    "unpooled": (lambda: split_tables((8, 8), pooling_mode=PoolingMode.NONE), {}),
-    "decay": (lambda: split_tables(**DECAYING), {"ranks": 1, "weighted": True}),
-    "dense": (dense_tables, {"weighted": True}),
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_a_step_is_one_graph_with_eagers_result(case):
-    build, shape = CASES[case]
-    train(Pair(lambda: Model(build())), **shape)
-    assert graphs_compiled() == 1
-
-
-@pytest.mark.parametrize("route", ["wrapper", "backend"])
-@pytest.mark.parametrize("case", ["variable weighted", "decay"])
-def test_in_the_users_loop(case, route):
-    build, shape = CASES[case]
-    train(Pair(lambda: Model(build()), route=route, fullgraph=True), **shape)
-    assert graphs_compiled() <= (1 if route == "wrapper" else 3)
-
-
-def test_dense_tables_under_adam():
-    train(Pair(lambda: Model(dense_tables()), lambda model: torch.optim.Adam(model.parameters(), eps=1e-3)))
-
-
-def test_half_precision_tables_and_output():
-    options = {"weights_precision": SparseType.FP16, "output_dtype": SparseType.BF16, "stochastic_rounding": False}
-    train(Pair(lambda: Model(split_tables(**options)), close={"rtol": 1e-2, "atol": 1e-2}))
-
-
-def test_feature_requires_grad():
-    train(Pair(lambda: Model(split_tables(), torch.tensor([1, 0, 1], dtype=torch.int32))), weighted=True)
-
-
-class Splitting(Model):
-    def forward(self, ids, offsets, weights, sizes):
-        counts = [size * width for (size,), width in zip(sizes, (8, 8, 4))]
-        first, _, last = self.tables(ids, offsets, batch_size_per_feature_per_rank=sizes).split(counts)
-        return (first.view(-1, 8).mean(0)[:4] * last.view(-1, 4) * self.gain - 1).pow(2).mean()
-
-
-def test_a_model_that_reads_the_batch_sizes_itself():
-    Pair(lambda: Splitting(split_tables())).train([(*inputs(seed, 1),) for seed in (0, 5, 7, 9, 11, 12)])
-    assert graphs_compiled() == 1
-
-
-class Twice(Model):
-    def forward(self, ids, offsets, weights, sizes):
-        return (self.tables(ids, offsets) * self.tables(ids.flip(0), offsets) * self.gain - 1).pow(2).mean()
+def several_inputs(seed):
+    return *inputs(seed)[:2], inputs(seed + 20, ranks=2, weighted=True)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "fbgemm"])
 @pytest.mark.parametrize("route", ["step", "wrapper", "compiled autograd"])
-def test_each_call_updates_exactly_once(route, kernels):
-    pair = Pair(lambda: Twice(split_tables()), route="step" if route == "step" else "wrapper", kernels=kernels)
+def test_each_call_updates_exactly_once_and_in_order(route, kernels):
+    pair = Pair(Several, route="step" if route == "step" else "wrapper", kernels=kernels)
     if route == "compiled autograd":
         plain = pair.step
 
@@ -135,14 +51,20 @@ def test_each_call_updates_exactly_once(route, kernels):
                 return plain(*arguments)
 
         pair.step = step
-    train(pair)
-    assert route != "compiled autograd" or torch._dynamo.utils.counters["compiled_autograd"]["captures"]
+    for seed in range(5):
+        for model in pair.models:
+            model.twice.set_learning_rate(0.1 / (1 + seed))
+        pair.train([lambda seed=seed: several_inputs(seed)])
+    if route == "compiled autograd":
+        assert torch._dynamo.utils.counters["compiled_autograd"]["captures"]
+    else:
+        assert graphs_compiled() == 1
     with torch.profiler.profile() as profile:
-        pair.step(*inputs(0))
-    updates = [event for event in profile.events() if "fbgemm::" in event.name and "backward" in event.name]
-    assert bool(updates) == (kernels == "fbgemm")
+        pair.step(*several_inputs(0))
+    assert sum(event.name == "compilepath::fbgemm_backward" for event in profile.events()) == 4 * (kernels == "fbgemm")
 
 
+@pytest.mark.usefixtures("without_inductor")
 @pytest.mark.parametrize("kernels", ["auto", "fbgemm"])
 def test_bounds_check_modes(kernels):
     def bad():
@@ -150,12 +72,13 @@ def test_bounds_check_modes(kernels):
         ids[-1] = ROWS
         return ids, *rest
 
-    pair = Pair(lambda: Model(split_tables(bounds_check_mode=BoundsCheckMode.WARNING)), kernels=kernels)
-    ids, *rest = bad()
-    pair.step(ids, *rest)
-    loop_step(pair.reference, pair.reference_optimizer, *bad())
-    pair.check()  # the count of warnings is in the state dict
-    assert ids[-1] == ROWS and pair.model.tables.bounds_check_warning == 1
+    for mode in (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE):
+        pair = Pair(lambda mode=mode: Model(split_tables(bounds_check_mode=mode)), kernels=kernels)
+        ids, *rest = bad()
+        pair.step(ids, *rest)
+        loop_step(pair.reference, pair.reference_optimizer, *bad())
+        pair.check()  # the count of warnings is in the state dict
+        assert ids[-1] == ROWS and pair.model.tables.bounds_check_warning == (mode == BoundsCheckMode.WARNING)
 
     pair = Pair(lambda: Model(split_tables(bounds_check_mode=BoundsCheckMode.FATAL)), kernels=kernels)
     with pytest.raises(compilepath.InvalidBatchError, match=f"id {ROWS}"):
@@ -163,14 +86,43 @@ def test_bounds_check_modes(kernels):
     pair.train([inputs(2)])
 
 
-def test_inference_changes_nothing():
-    model = Model(split_tables(**DECAYING))
+@pytest.mark.usefixtures("without_inductor")
+def test_dense_tables_take_variable_batches():
+    """FBGEMM's CPU kernel for them ignores the batch sizes, so the reference is the sibling with SGD built in."""
+    model, reference = Model(dense_tables()), Model(split_tables(optimizer=OptimType.EXACT_SGD))
+    model.tables.weights.data.copy_(reference.tables.weights_host)
+    step, optimizer = compilepath.compile_step(model, plain_sgd(model)), plain_sgd(reference)
+    for batch in (inputs(seed, ranks=1) for seed in range(3)):
+        torch.testing.assert_close(step(*batch), loop_step(reference, optimizer, *batch), **CLOSE)
+    torch.testing.assert_close(model.tables.weights.data, reference.tables.weights_host.data, **CLOSE)
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize("options", [{}, DECAYING], ids=["generated", "fbgemm"])
+def test_inference_changes_nothing(options):
+    model = Model(split_tables(**options))
     with torch.no_grad():
         torch.testing.assert_close(compilepath.compile(model)(*inputs(0, 1)), model(*inputs(0, 1)), **CLOSE)
     assert not model.tables.momentum1_host.any()
 
 
-def test_without_torchrec():
-    script = "import sys; sys.modules['torchrec'] = None; from compilepath.demo import run; run.main(20)"
-    printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
-    assert "FBGEMM" in printed and "graphs compiled: 1" in printed
+WITHOUT_TORCHREC = """
+import sys
+sys.modules["torchrec"] = None
+import torch
+from fbgemm_models import Model, inputs, split_tables
+
+model, reference = Model(split_tables()), Model(split_tables())
+reference.load_state_dict(model.state_dict())
+compiled = torch.compile(model, backend="compilepath", fullgraph=True)
+for seed in range(6):
+    for each in (compiled, reference):
+        each(*inputs(seed, ranks=1))[0].backward()
+torch.testing.assert_close(model.state_dict(), reference.state_dict())
+assert model.tables.momentum1_host.any() and torch._dynamo.utils.counters["aot_autograd"]["total"] <= 3
+"""
+
+
+def test_the_backend_without_torchrec():
+    script = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{WITHOUT_TORCHREC}"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -74,7 +74,7 @@ def samples():
         "regroup_keyed_tensor": ([pooled], *regroup),
         "segment_sum_csr": (1, offsets.int(), weights),
         "sum_reduce_to_one": ([pooled, pooled + 1], CPU),
-        "zero_collision_hash": (ids, identities, 4, False, -1, True),
+        "zero_collision_hash": (ids, identities, 4, True, -1, True),
     }
 
 

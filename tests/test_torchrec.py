@@ -1,22 +1,22 @@
-"""TorchRec's other modules, its jagged tensors and its models."""
+"""TorchRec's sequences and jagged tensors. test_support_table.py has its modules and models, one by one."""
+
+import runpy
+from pathlib import Path
 
 import pytest
+import supported
 import torch
-from support import KEYS, ROWS, Batch, Pair, Ranker, bag_tables, batch, batches, graphs_compiled, in_backward, jagged
-from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, KeyedTensor
-from torchrec.models import deepfm, dlrm
-from torchrec.models.experimental.transformerdlrm import DLRM_Transformer
-from torchrec.modules import feature_processor, fused_embedding_modules, mc_modules
-from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.modules.regroup import KTRegroupAsDict
+from support import KEYS, Pair, batch, batches, graphs_compiled, jagged
+from supported import Reading, adagrad, sequence_configs, sequence_tables, sequences
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import EmbeddingCollection, KeyedJaggedTensor
 
 import compilepath
+from compilepath.graph import rewrites
+from compilepath.ops.jagged import read_size
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
-each_route = pytest.mark.parametrize("route", ["step", "wrapper", "backend"])
+interpreted = pytest.mark.usefixtures("without_inductor")
 
 
 def assert_one_compilation(route="step"):
@@ -24,42 +24,64 @@ def assert_one_compilation(route="step"):
     assert not torch._dynamo.utils.counters["graph_break"]
 
 
-def sequence_configs():
-    keys = (["a", "b"], ["b"], ["c"])
-    return [EmbeddingConfig(ROWS, 4, f"table{index}", feature_names=names) for index, names in enumerate(keys)]
+def everything(tables, left, right, regroup, positioned, batch):
+    return [
+        *sequences(tables, batch),
+        *supported.regrouped(left, right, regroup, batch),
+        positioned.pooled(batch.features),
+    ]
 
 
-class Sequences(nn.Module):
-    """Reads one feature padded, one as it is, and never the last table."""
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+def test_sequences_splits_and_position_weights_under_inductor(route):
+    def build():
+        return Reading(everything, sequence_tables(), *supported.regrouping().parts, supported.per_key_positions())
 
-    def __init__(self, tables=None):
-        super().__init__()
-        self.tables = tables or EmbeddingCollection(sequence_configs(), need_indices=True)
-        self.head = nn.Linear(4, 3)
-
-    def forward(self, batch):
-        sequences = self.tables(batch.features)
-        padded, raw = sequences["a"].to_padded_dense(3, padding_value=0.5), sequences["b@table1"]
-        loss = (self.head(padded).sum(1) - batch.dense).pow(2).mean()
-        return loss + (raw.values() * raw.weights()[:, None] / ROWS).sin().sum() / 10, padded, raw.lengths()
+    pair = Pair(build, adagrad, route).train(supported.awkward())
+    with pytest.raises(compilepath.InvalidBatchError, match=r"'a' has a bag of \d+ ids, but only 4"):
+        pair.step(batch(0, 20, longest=9))
+    pair.train(batches(1))
+    assert_one_compilation()
 
 
-@each_route
-def test_sequences(route):
-    pair = Pair(Sequences, lambda model: torch.optim.Adagrad(model.parameters(), eps=1e-3), route)
-    pair.train([*batches(), batch(9, longest=0), batch(9, longest=30)])
-    assert_one_compilation(route)
+def test_the_target_attention_example():
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "target_attention.py"))
+    pair = Pair(example["TargetAttention"], adagrad, close={"rtol": 1e-3, "atol": 1e-4})
+    pair.train([lambda seed=seed: example["make_batch"](seed, 5 + seed) for seed in range(5)])
+    assert_one_compilation()
 
 
+@interpreted
+def test_only_a_feature_that_is_read_unpadded_adds_a_symbol(monkeypatch):
+    def read(tables, batch):
+        return [*sequences(tables, batch), batch.features.to_dict()["a"].lengths()]
+
+    def record(graph):
+        remove(graph)
+        names.extend(node.args[1] for node in graph.nodes if node.target is read_size)
+
+    names, remove = [], rewrites.remove_unread_features
+    monkeypatch.setattr(rewrites, "remove_unread_features", record)
+    Pair(lambda: Reading(read, sequence_tables())).train(batches(2, keys=[*KEYS, "x", "y"]))
+    assert names == ["ids[b]"]
+
+
+@interpreted
 def test_truncated_ids_still_count_for_sparse_adam():
-    pair = Pair(lambda: in_backward(Sequences(), torch.optim.SparseAdam, eps=1e-3))
-    for table in pair.reference.tables.embeddings.values():
+    def build():
+        tables = sequence_tables()
+        _apply_optimizer_in_backward(torch.optim.SparseAdam, tables.parameters(), {"lr": 0.1, "eps": 1e-3})
+        return Reading(sequences, tables)
+
+    pair = Pair(build)
+    for table in pair.reference.parts[0].embeddings.values():
         table.sparse = True
     pair.train(batches(longest=8))
 
 
+@interpreted
 def test_sequences_refuse_inverse_indices_that_they_would_ignore():
-    pair = Pair(Sequences)
+    pair = Pair(lambda: Reading(sequences, sequence_tables()))
     with pytest.raises(compilepath.InvalidBatchError, match="'a' has inverse_indices"):
         pair.step(batch(0, variable=True))
     plain = batch(0, 5)
@@ -68,6 +90,7 @@ def test_sequences_refuse_inverse_indices_that_they_would_ignore():
     pair.train([plain._replace(features=features)])
 
 
+@interpreted
 def test_a_compiled_collection_returns_ordinary_jagged_tensors():
     tables = EmbeddingCollection(sequence_configs())
     compiled = compilepath.compile(tables, fullgraph=True)
@@ -78,56 +101,6 @@ def test_a_compiled_collection_returns_ordinary_jagged_tensors():
             features._inverse_indices = None
             sides.append({key: (each.values(), each.offsets()) for key, each in module(features).items()})
         torch.testing.assert_close(*sides)
-    assert_one_compilation()
-
-
-class Positioned(Ranker):
-    def __init__(self, processors):
-        super().__init__(bag_tables(weighted=True))
-        for parameter in (processors if isinstance(processors, nn.Module) else nn.ModuleDict(processors)).parameters():
-            nn.init.uniform_(parameter)
-        if isinstance(processors, feature_processor.PositionWeightedProcessor):
-            self.tables = nn.Sequential(processors, self.tables)
-        else:
-            self.tables = FeatureProcessedEmbeddingBagCollection(self.tables, processors)
-
-
-PROCESSORS = {
-    "per key": lambda: {key: PositionWeightedModule(4 + index) for index, key in enumerate(KEYS)},
-    "collection": lambda: PositionWeightedModuleCollection({"a": 4, "c": 6}),
-    "processor": lambda: feature_processor.PositionWeightedProcessor(dict.fromkeys(KEYS, 5)),
-}
-
-
-@pytest.mark.parametrize("kind", PROCESSORS)
-def test_position_weights(kind):
-    pair = Pair(lambda: Positioned(PROCESSORS[kind]())).train(batches())
-    if kind != "processor":
-        with pytest.raises(compilepath.InvalidBatchError, match=r"'a' has a bag of \d+ ids, but only 4"):
-            pair.step(batch(0, 20, longest=9))
-        pair.train([batch(0, longest=0)])
-    assert_one_compilation()
-
-
-def fused_bags():
-    model = Ranker(bag_tables((8, 4, 8)))
-    configs = model.tables.embedding_bag_configs()
-    model.tables = fused_embedding_modules.FusedEmbeddingBagCollection(configs, torch.optim.SGD, {"lr": 0.1})
-    return model
-
-
-def fused_sequences():
-    tables = fused_embedding_modules.FusedEmbeddingCollection(
-        sequence_configs(), torch.optim.SGD, {"lr": 0.1}, need_indices=True
-    )
-    return Sequences(tables)
-
-
-@pytest.mark.parametrize("build", [fused_bags, fused_sequences])
-def test_fused_collections(build):
-    Pair(build, lambda model: torch.optim.SGD(model.head.parameters(), lr=0.1)).train(
-        batches(keys=["c", "x", "a", "b"])
-    )
     assert_one_compilation()
 
 
@@ -152,6 +125,7 @@ def jagged_operations(features, other):
     ), [each.keys() for each in (*batches, nothing)]
 
 
+@interpreted
 @pytest.mark.parametrize("variable", [False, True], ids=["fixed", "variable"])
 def test_jagged_operations(variable):
     def arguments(seed):
@@ -168,86 +142,8 @@ def test_jagged_operations(variable):
     assert_one_compilation()
 
 
-class Regrouping(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.left, self.right = bag_tables((8, 4), keys=[("a",), ("b",)]), bag_tables((4,), keys=[("c",)])
-        self.regroup = KTRegroupAsDict([["c", "a", "b"], ["a"]], ["all", "one"])
-
-    def forward(self, batch):
-        left, right = batch.features.split([2, 1])
-        keyed = [self.left(left), self.right(right)]
-        groups = [*self.regroup(keyed).values(), *KeyedTensor.regroup(keyed, [["b", "c"], ["a"]])]
-        return sum(
-            (group * torch.arange(group.size(1)) - batch.dense[:, :1]).pow(2).mean() for group in groups
-        ) / 50, groups
-
-
-@each_route
-def test_split_and_regroup(route):
-    Pair(Regrouping, route=route).train(batches())
-    assert_one_compilation(route)
-
-
-class Clicks(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Batch):
-        return (self.model(batch.dense, batch.features)[:, 0] - batch.labels).pow(2).mean()
-
-
-MODELS = {
-    "dlrm": lambda tables: dlrm.DLRM(tables, 3, [8], [4, 1]),
-    "dcn": lambda tables: dlrm.DLRM_DCN(tables, 3, [8], [4, 1], 1, 2),
-    "projection": lambda tables: dlrm.DLRM_Projection(tables, 3, [8], [4, 1], [8], [16]),
-    "transformer": lambda tables: DLRM_Transformer(tables, 3, [8], [4, 1], nhead=2, ntransformer_layers=1),
-    "deepfm": lambda tables: deepfm.SimpleDeepFMNN(3, tables, 4, 4),
-}
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_torchrecs_models(name):
-    def build():
-        model = Clicks(MODELS[name](bag_tables()))
-        model(batch(0))  # some layers are lazy
-        return model
-
-    Pair(build, close={"rtol": 1e-3, "atol": 1e-4}).train(batches(variable=True))
-    assert_one_compilation()
-
-
-class Doubling(EmbeddingBagCollection):
-    def forward(self, features):
-        keyed = super().forward(features)
-        return KeyedTensor(keyed.keys(), keyed.length_per_key(), keyed.values() * 2)
-
-
-def test_a_subclass_keeps_its_own_forward():
-    pair = Pair(lambda: Ranker(Doubling(bag_tables().embedding_bag_configs()))).train(batches())
-    assert_one_compilation()
-    assert "Doubling" in str(compilepath.explain(pair.model, [batch(0)]))
-
-
-class Managed(Ranker):
-    def __init__(self):
-        super().__init__()
-        configs, cpu = self.tables.embedding_bag_configs(), torch.device("cpu")
-        modules = {
-            config.name: mc_modules.MCHManagedCollisionModule(ROWS, cpu, mc_modules.LFU_EvictionPolicy(), 2)
-            for config in configs
-        }
-        self.tables = ManagedCollisionEmbeddingBagCollection(
-            self.tables, mc_modules.ManagedCollisionCollection(modules, configs)
-        )
-
-    def pooled(self, features):
-        return self.tables(features)[0].values()
-
-
-@pytest.mark.filterwarnings("ignore::compilepath.SlowPathWarning")
-def test_managed_collision_keeps_its_own_behaviour():
-    pair = Pair(Managed).train(batches(5, rows=10**6))
-    assert "ManagedCollisionEmbeddingBagCollection" in str(compilepath.explain(pair.model, [batch(0)]))
-    pair.check()
+@interpreted
+def test_explain_reports_subclasses_and_strangers():
+    subclass = supported.CASES["A subclass whose `forward` calls the parent's"].build()
+    assert "Doubling" in str(compilepath.explain(subclass, [batch(0)]))
+    assert "ManagedCollisionEmbeddingBagCollection" in str(compilepath.explain(supported.Managed(), [batch(0)]))
