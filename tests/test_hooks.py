@@ -141,3 +141,20 @@ def test_other_hooks_give_eagers_result_and_one_warning(hook):
     graphs = graphs_compiled()
     assert "hook" in message and not slow_warnings(lambda: pair.train(batches(3, 2)))
     assert graphs_compiled() == graphs
+
+
+@pytest.mark.parametrize("compiler", [lambda graph: graph, torch.compile(backend="aot_eager")], ids=["eager", "traced"])
+def test_the_wrapper_under_the_users_own_compiled_autograd(compiler):
+    def optimize(model):
+        return torch.optim.Adagrad(list(model.parameters())[1:], lr=0.1, eps=1e-3)
+
+    pair = Pair(one_table_in_backward, optimize, route="wrapper")
+    step = pair.step
+
+    def captured_step(each):
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            return step(each)
+
+    pair.step = captured_step
+    pair.train(batches(3))
+    assert counters["compiled_autograd"]["captures"]

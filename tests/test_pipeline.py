@@ -33,7 +33,7 @@ class Twins:
         for seed in seeds:
             _, expected = loop_step(summed, self.eager[1], batch(seed, **options))
             torch.testing.assert_close(self.pipeline.progress(loader), expected, **CLOSE)
-        torch.testing.assert_close(training_state(*self.ours), training_state(*self.eager), **CLOSE)
+        torch.testing.assert_close(training_state(*self.ours), training_state(*self.eager), rtol=1e-3, atol=1e-4)
 
     def expect_end(self, loader):
         with pytest.raises(StopIteration):

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import finalize
 
 import torch
 from torch import Tensor
@@ -11,20 +12,39 @@ from torch.autograd.graph import Node
 from compilepath._compat.probe import require
 
 current_backward_id: Callable[[], int] = require("torch:_C._current_graph_task_id")
-after_backward: Callable[[Callable[[], None]], None] = require(
-    "torch.autograd:Variable._execution_engine.queue_callback"
-)
 tree_map_only = require("torch.utils._pytree:tree_map_only")
 NO_TORCH_FUNCTION = require("torch:_C._disabled_torch_function_impl")
 add_to_each = require("torch:_foreach_add_")
 version_of: Callable[[Tensor], int] = require("torch:Tensor._version.__get__")
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
+_queue_callback = require("torch.autograd:Variable._execution_engine.queue_callback")
+_compiled_autograd = require("torch._dynamo:compiled_autograd")
+_compiled_autograd_off = require("torch._dynamo.compiled_autograd:_disable")
 _ForceDispatchKeys = require("torch:_C._ForceDispatchKeyGuard")
 _will_execute = require("torch:_C._will_engine_execute_node")
 _make_wrapper_subclass = require("torch:Tensor._make_wrapper_subclass")
 for _name in HOOK_ATTRIBUTES:
     require(f"torch:Tensor.{_name}")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls this when the running backward pass ends."""
+    if not _compiled_autograd.in_compiled_autograd_region:
+        _queue_callback(callback)
+        return
+
+    # Compiled autograd never calls what was queued, but it lets go of it on its way out.
+    def held() -> None: ...
+
+    finalize(held, _run_uncompiled, callback)
+    _queue_callback(held)
+
+
+@torch.compiler.disable
+def _run_uncompiled(callback: Callable[[], None]) -> None:
+    with _compiled_autograd_off():
+        callback()
 
 
 def will_accumulate(node: Node) -> bool:

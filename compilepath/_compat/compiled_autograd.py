@@ -32,7 +32,7 @@ class Captured(NamedTuple):
 
     graph: fx.GraphModule
     inputs: list[Tensor]
-    sizes: list[Tensor | int]  # a tensor carries its number as `size(1)`
+    sizes: list[int]
     scalars: list[Any]
     hooks: Sequence[Any]
     packed: Sequence[Any]
@@ -45,8 +45,8 @@ class _Capturer(_Instance):
 
 
 def _take(graph: fx.GraphModule) -> Callable[..., Any]:
-    def leave(*arguments: Any) -> list[None]:
-        _taken.append(Captured(graph, *arguments))
+    def leave(inputs: list[Tensor], sizes: list[Tensor | int], *rest: Any) -> list[None]:
+        _taken.append(Captured(graph, inputs, [n.size(1) if isinstance(n, Tensor) else n for n in sizes], *rest))
         return [None] * count
 
     count = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compilepath._compat import compiled_autograd, compiler
+from compilepath._compat import compiled_autograd, compiler, shapes
 from compilepath._compat.compiled_autograd import Captured
 from compilepath._compat.watch import Watch
 from compilepath.errors import OptimizerStateError
@@ -50,8 +50,9 @@ class Backward:
             graph, self._sites = compiled_autograd.without_hooks(graph, _call_activation_hook)
         function, calls = graph.forward, hooks is Hooks.CALLED
 
-        def backward(sound: Tensor, handle: Tensor, *arguments: Any) -> None:
+        def backward(sound: Tensor, handle: Tensor, inputs: list[Tensor], carriers: list[Any], *rest: Any) -> None:
             chain = [handle]
+            arguments = (inputs, [each.size(0) if isinstance(each, Tensor) else each for each in carriers], *rest)
             grads = function(*arguments, chain) if calls else function(*arguments)
             _results_marker(sound, chain[0], *grads)
 
@@ -73,7 +74,7 @@ class Backward:
     def _attempt(self, sound: Tensor, captured: Captured) -> bool:
         try:
             with torch.no_grad(), compiler.autocast_off():
-                self._entry(sound, self.handle, *captured[1:])
+                self._entry(sound, self.handle, captured.inputs, list(map(_carrier, captured.sizes)), *captured[3:])
             return True
         except Outdated:
             self._start_over(self._hooks)
@@ -115,6 +116,15 @@ class Backward:
             for given, result in zip(grads, results)
             if given is not None
         ]
+
+
+def _carrier(size: int) -> Tensor | int:
+    """A tensor of this length, whose symbol then covers zero too."""
+    if size < 0:
+        return size
+    carrier = torch.empty((size, 0), dtype=torch.uint8, device="cpu")
+    shapes.mark_dynamic([(carrier, 0)])
+    return carrier
 
 
 def _call_activation_hook(chain: list[Tensor], site: int, grad: Tensor | None, *tuples: Sequence[Any]) -> Any:

@@ -165,6 +165,7 @@ class _Link(torch.autograd.Function):
         return handle.clone()
 
     @staticmethod
+    @torch.compiler.disable  # compiled autograd would trace it
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         own = [each for each in _Pass.current().received if each.lookup is ctx.lookup and each.delivered is None]
         for each in own:

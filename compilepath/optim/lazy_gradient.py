@@ -58,6 +58,7 @@ class LazyGradient(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
+    @torch.compiler.disable  # compiled code that reads a gradient must not trace our kernels' launches
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func is aten.detach.default:
