@@ -60,7 +60,7 @@ class Tape(TorchDispatchMode):
             self._on_host.add(args[0].data_ptr())
             self.launches.append(args[0].numel)  # keeps its address from being used again
         elif tensors and tensors[0].data_ptr() in self._on_host:
-            if operator is not aten._local_scalar_dense.default and not operator.is_view:
+            if operator not in (aten._local_scalar_dense.default, aten.detach_.default) and not operator.is_view:
                 raise RuntimeError(f"{operator} uses a tensor from the host during a recording")
         elif torch.Tag.data_dependent_output in operator.tags or operator is aten.nonzero.default:
             raise RuntimeError(f"{operator} reads from the device during a recording")

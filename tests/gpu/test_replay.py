@@ -41,7 +41,6 @@ def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
     assert graphs == {"recorded": 2, "replayed": 7} and twins.models[0].head.weight._version > version
     good = plain_batch(7)
     twins.refuse(good._replace(ids=good.ids + ROWS), "step 13: feature 'input' has id")
-    twins.refuse(good._replace(weights=good.weights[:-1]), "step 14: .*weights")
     twins.train([good])
     twins.check()
 

@@ -58,6 +58,10 @@ def test_step_has_no_host_reads_and_replays(device, graphs, traced, variable):
     bad.features.values()[-1] = support.ROWS
     twins.refuse(bad, f"step 8: feature 'c' has id {support.ROWS}")
     assert graphs == {"recorded": 1, "replayed": 4}
+    if variable:
+        bad = batch(9, **kind)
+        bad.features._weights = bad.features.weights()[:-1]
+        twins.refuse(bad, "step 9: .*the weights have shape")
     twins.train([batch(10, keys=["c", "a", "b"], **kind), batch(11, **kind)])  # the recording has the other order
     twins.check()
 
@@ -72,7 +76,7 @@ def test_step_has_no_host_reads_and_replays(device, graphs, traced, variable):
 class Sequences(nn.Module):
     def __init__(self, read):
         super().__init__()
-        config = torchrec.EmbeddingConfig(support.ROWS, 4, "items", feature_names=["a", "b"])
+        config = torchrec.EmbeddingConfig(support.ROWS, 4, "table", feature_names=["a", "b"])
         self.tables, self.head, self.read = torchrec.EmbeddingCollection([config]), nn.Linear(4, 1), read
 
     def forward(self, batch):
