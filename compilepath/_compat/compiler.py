@@ -33,6 +33,8 @@ _tracing_context = require("torch._guards:TracingContext.get")
 _python_dispatcher = require("torch._dispatch.python:enable_python_dispatcher")
 _counters = require("torch._dynamo.utils:counters")
 _detect_fake_mode = require("torch._guards:detect_fake_mode")
+_FakeTensor = require("torch._subclasses:FakeTensor")
+_is_functorch_wrapper = require("torch:_C._functorch.is_functorch_wrapped_tensor")
 _no_autocast = require("torch:_C._DisableAutocast")
 
 # What `fullgraph=True` raises when a function does not fit in one graph.
@@ -180,6 +182,11 @@ def graphs_compiled() -> int:
 def was_written(fake: Tensor) -> bool:
     """Whether the traced code changed this tensor, or a view of it, in place."""
     return fake.is_inference() or fake._version > 0
+
+
+def is_plain_fake(value: object) -> bool:
+    """Whether a traced value is an ordinary tensor: no subclass, and not inside `vmap` or the like."""
+    return type(value) is _FakeTensor and not _is_functorch_wrapper(value)
 
 
 def writes_in_place(node: fx.Node) -> bool:

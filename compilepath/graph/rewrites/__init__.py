@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from compilepath.graph.rewrites.dead_code import remove_unread_features
+from compilepath.graph.rewrites.dense import fuse_layers, fuse_pair_products
 from compilepath.graph.rewrites.padding import look_up_padded
 from compilepath.graph.rewrites.plain_tables import swap_in_handles
 from compilepath.graph.rewrites.slices import join_slices
@@ -16,9 +17,10 @@ Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def with_rewrites(graph: fx.GraphModule, inputs: Sequence[Any], kernels: str, compiler: Compiler) -> Callable[..., Any]:
     """Compiles the rewritten graph. The result takes the original's inputs."""
     inputs, swaps = swap_in_handles(graph, inputs, kernels)
+    dense = () if kernels == "triton" else (fuse_layers, fuse_pair_products)
     for part in graph.modules():
         if isinstance(part, fx.GraphModule):
-            for rewrite in (look_up_padded, join_slices, remove_unread_features):
+            for rewrite in (look_up_padded, join_slices, remove_unread_features, *dense):
                 rewrite(part.graph)
             part.recompile()
     compiled = compiler(graph, inputs)

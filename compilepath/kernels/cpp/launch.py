@@ -33,14 +33,14 @@ def _helper(name: str, arguments: int) -> Callable[..., int]:
     return build.entry_point(build.load(build.render(("check.cpp",), {})), name, arguments)
 
 
-def _run(kernel: Callable[..., int], *arguments: int) -> int:
+def run(kernel: Callable[..., int], *arguments: int) -> int:
     status = kernel(*arguments, torch.get_num_threads())
     if status == _OUT_OF_MEMORY:
         raise MemoryError("a table kernel could not get its working memory")
     return status
 
 
-def _address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
@@ -48,7 +48,7 @@ def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":
     """As `Call` in rows.h. The tensors must outlive the launch."""
     described = array("q")
     for bags, pooled in calls:
-        described.extend((*map(_address, bags), pooled.data_ptr(), pooled.stride(0), pooled.size(0), pooled.dim() == 1))
+        described.extend((*map(address, bags), pooled.data_ptr(), pooled.stride(0), pooled.size(0), pooled.dim() == 1))
     return described
 
 
@@ -63,12 +63,12 @@ def check(
         bags = bags if bag_count < 0 else bag_count
         raw = raw._replace(ids=raw.ids[:id_count], lengths=raw.lengths[:bags])
     ids, lengths, _, bags_per_key, inverse = raw
-    status = _run(
+    status = run(
         _helper("check", 18),
         *(ids.data_ptr(), ids.element_size(), ids.numel()),
         *(lengths.data_ptr(), lengths.element_size(), bags),
-        *(_address(bags_per_key), 0 if bags_per_key is None else bags_per_key.size(1), len(order.keys)),
-        *(_address(inverse), inverse is not None, tables.layout.aligned, samples),
+        *(address(bags_per_key), 0 if bags_per_key is None else bags_per_key.size(1), len(order.keys)),
+        *(address(inverse), inverse is not None, tables.layout.aligned, samples),
         *(located.data_ptr(), features, starts.data_ptr(), slots.data_ptr()),
     )
     if status == _BAD_BATCH:
@@ -82,7 +82,7 @@ def _over_features(action: Action, tables: TableSet, bags: Bags, pooled: Tensor,
     kind = (bags.ids.dtype, bags.weights is not None, bags.inverse is not None)
     for table_type, width, pooling, features, _, _ in tables.groups:
         kernel = _kernel(Variant(action, table_type, width, pooling, *kind))
-        _run(kernel, call.buffer_info()[0], features.data_ptr(), features.size(0), *extra)
+        run(kernel, call.buffer_info()[0], features.data_ptr(), features.size(0), *extra)
 
 
 def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
@@ -105,10 +105,10 @@ def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], step: Step) -> T
     kernels = [_kernel(Variant(*group[:4], calls[0].bags.ids.dtype, weighted, variable)) for group in groups]
     squared_norm = coefficients.new_zeros(())
     for kernel, group in zip(kernels, groups):
-        _run(
+        run(
             kernel,
             *(described.buffer_info()[0], group.tables.data_ptr(), group.tables.size(0), group.uses.data_ptr()),
-            *(coefficients.data_ptr(), _address(scale), squared_norm.data_ptr()),
+            *(coefficients.data_ptr(), address(scale), squared_norm.data_ptr()),
         )
     return squared_norm
 
