@@ -18,7 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from support import ROWS, Ranker, bag_tables, batch, graphs_compiled, in_backward, jagged, plain_sgd, training_state
 from torch import nn
 from torchrec import EmbeddingBagCollection
-from torchrec.modules.feature_processor import PositionWeightedModule
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.optim import RowWiseAdagrad
 
 import compilepath
@@ -138,11 +138,12 @@ def test_subclasses_strangers_and_customised_tables_are_reported():
 
     doubled, padded = Doubled(bag_tables().embedding_bag_configs()), bag_tables()
     padded.embedding_bags["table1"].register_forward_hook(lambda *_: None)
-    model = Net(run, doubled=doubled, padded=padded, stranger=PositionWeightedModule({"a": 3}), head=nn.Linear(1, 1))
+    stranger = MCHManagedCollisionModule(ROWS, torch.device("cpu"), LFU_EvictionPolicy(), 1)
+    model = Net(run, doubled=doubled, padded=padded, stranger=stranger, head=nn.Linear(1, 1))
     report = explain(model, jagged(0), torch.optim.Adadelta(model.parameters()))
     reasons = {fallback.subject: fallback.reason for fallback in report.fallbacks}
     assert reasons.keys() == {"doubled", "padded", "stranger", "step"}
-    assert "overrides the forward of EmbeddingBagCollection" in reasons["doubled"]
+    assert "overrides EmbeddingBagCollection.forward" in reasons["doubled"]
     assert "'table1' has a module hook" in reasons["padded"] and "no adapter" in reasons["stranger"]
     assert "Adadelta" in reasons["step"]
     assert [table.kernel for table in report.tables] == ["cpp"] * 3 + ["torch"] * 3

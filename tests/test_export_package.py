@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from export_models import AWKWARD, ROWS, Net, bag_config, bags, jagged, sequences
 from torch import nn
-from torchrec import EmbeddingBagCollection, JaggedTensor, PoolingType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, PoolingType
 
 from compilepath import export
+from compilepath._compat import export as compat
 from compilepath.export.outputs import plain_output
 
 
@@ -18,8 +20,9 @@ def serve(folder, model, exported, arguments, bad, unlike=()):
     """Returns what the server logged."""
     exported.save(folder / "model.pt2")
     exported.package(folder / "package.pt2")
+    cases = (*AWKWARD, (700, 9))  # the last is shared among threads
     with torch.no_grad():
-        good = [(exported.flatten(*arguments(*case)), plain_output(model(*arguments(*case)))) for case in AWKWARD]
+        good = [(exported.flatten(*arguments(*case)), plain_output(model(*arguments(*case)))) for case in cases]
     torch.save({"inputs": exported.inputs, "good": good, "bad": bad, "unlike": unlike}, folder / "cases.pt")
     command = [sys.executable, Path(__file__).with_name("export_server.py"), folder]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -33,26 +36,35 @@ def spoiled(flat, position, value):
     return result
 
 
-def test_variable_batch_with_weighted_and_unweighted_key_permutations(tmp_path):
+def test_fixed_and_variable_bags_with_weighted_and_unweighted_key_permutations(tmp_path, monkeypatch):
+    monkeypatch.setattr(compat, "_LARGEST_IN_MEMORY", 1000)  # as for large tables
+
     def arguments(samples, longest):
-        return jagged(samples, longest, variable=True, weighted=True), jagged(samples, longest)
+        weighted = [jagged(samples, longest, variable=variable, weighted=True) for variable in (True, False)]
+        return weighted[0], jagged(samples, longest), weighted[1]
 
-    def run(net, weighted, plain):
+    def run(net, variable, plain, weighted):
         permuted = plain.permute([2, 0, 1])
-        return net.weighted(weighted), net.mixed(permuted), weighted.permute([1, 2]), permuted
+        pooled = torch.cat([net.weighted(weighted).values(), net.mixed(permuted).values()], dim=1)
+        return net.weighted(variable), pooled, variable.permute([1, 2]), permuted
 
-    mixed = EmbeddingBagCollection([bag_config("x", "ca", 8), bag_config("y", "a", pooling=PoolingType.MEAN)])
+    larger = EmbeddingBagConfig(2 * ROWS, 19, "z", feature_names=["b"])
+    mixed = EmbeddingBagCollection([bag_config("x", "ca", 19), bag_config("y", "a", pooling=PoolingType.MEAN), larger])
     model = Net(run, weighted=bags(weighted=True), mixed=mixed)
     exported = export(model, arguments(300, 9))
     flat = exported.flatten(*arguments(300, 9))
-    faults = [(0, ROWS), (0, -5), (1, -1), (1, 10**6), (3, 10**6), (4, 300), (5, 2**40), (6, 10**6)]
+    faults = [(0, ROWS), (0, -5), (1, -1), (1, 10**6), (3, 10**6), (4, 300), (5, 2**40), (6, 10**6), (7, -1)]
     unlike = [
         (flat[0].int(), *flat[1:]),
         (*flat[:2], flat[2][1:], *flat[3:]),
-        (*flat[:-1], flat[-1].t().contiguous().t()),
-        (*flat[:-1], flat[-1].flatten()),
+        (*flat[:6], flat[6].t().contiguous().t(), *flat[7:]),
+        (*flat[:6], flat[6].flatten(), *flat[7:]),
     ]
-    log = serve(tmp_path, model, exported, arguments, [spoiled(flat, *fault) for fault in faults], unlike)
+    bad = [spoiled(flat, *fault) for fault in faults] + [spoiled(flat, 5, ROWS)]  # a row of the table after its own
+    log = serve(tmp_path, model, exported, arguments, bad, unlike)
+    with zipfile.ZipFile(tmp_path / "package.pt2") as archive:
+        code = "".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".cpp"))
+    assert all(f"pool<{variant}>" in code for variant in ("4, 1, 0", "19, 0, 0", "4, 0, 1"))
     assert "an id is outside its table" in log
     assert "must be int64" in log
 

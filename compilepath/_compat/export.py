@@ -2,8 +2,10 @@
 
 import functools
 import json
+import mmap
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -17,7 +19,9 @@ from torch.export import ExportedProgram
 from compilepath._compat.probe import require
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
+UNCHECKED_INDEX = require("torch:ops.aten._unsafe_index.Tensor")
 _ASSERT = require("torch:ops.aten._assert_scalar.default")
+_LARGEST_IN_MEMORY = 2**24  # bytes
 _PREFIX = "invalid batch: "
 # Swaps must be undone in the order they were made, so threads take turns.
 _swapping = threading.RLock()
@@ -117,7 +121,7 @@ def symbolic_sizes(inputs: Sequence[Any]) -> tuple[list[list[Any]], dict[Any, st
 
 def take_unchecked(values: Tensor, index: Tensor) -> Tensor:
     """In a package, the bounds check of a scalar gather costs more than the gather."""
-    return require("torch:ops.aten._unsafe_index.Tensor")(values, [index])
+    return UNCHECKED_INDEX(values, [index])
 
 
 def assume_size(number: Any) -> Any:
@@ -196,16 +200,17 @@ def weights_written_in_place() -> Iterator[None]:
 
 def compile_package(module: nn.Module, example: Sequence[Tensor], path: str, metadata: Mapping[str, str]) -> None:
     """Builds beside `path`. Inductor's cache would otherwise keep a copy of the tables from every call."""
+    folder = os.path.dirname(path)
     options = {
         "aot_inductor.package": True,
-        "aot_inductor.output_path": os.path.join(os.path.dirname(path), "build"),
+        "aot_inductor.output_path": os.path.join(folder, "build"),
         "aot_inductor.metadata": dict(metadata),
         "aot_inductor.force_mmap_weights": True,  # otherwise the tables go through the assembler and the linker
         "cpp.dynamic_threads": True,  # the server's thread count, not this process's
         # Told of one thread, Inductor omits `omp single`, and every thread of the server then runs the serial steps.
         "cpp.threads": max(2, torch.get_num_threads()),
     }
-    with sizes_from_zero(), torch.no_grad(), _keeping_messages(), _gathering_in_aten():
+    with sizes_from_zero(), torch.no_grad(), _keeping_messages(), _gathering_in_aten(), _weights_on_disk(folder):
         files = require("torch._inductor:aot_compile")(module, tuple(example), options=options)
     with _files_mapped():
         require("torch._inductor.package:package_aoti")(path, files)
@@ -230,6 +235,21 @@ def _gathering_in_aten() -> Iterator[None]:
         yield
     finally:
         lowerings[gather] = generated
+
+
+def _weights_on_disk(folder: str) -> AbstractContextManager[None]:
+    """Inductor gathers all weights in a `bytearray` before it writes them. A mapped file can be paged out instead."""
+
+    def buffer(*arguments: Any) -> Any:
+        if len(arguments) != 1 or type(arguments[0]) is not int or arguments[0] < _LARGEST_IN_MEMORY:
+            return bytearray(*arguments)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for start in range(0, arguments[0], _LARGEST_IN_MEMORY):  # a full disk must fail here, not as a signal
+                file.write(bytes(min(_LARGEST_IN_MEMORY, arguments[0] - start)))
+            file.flush()
+            return mmap.mmap(file.fileno(), 0)
+
+    return swapped(require("torch._inductor.codecache"), "bytearray", buffer)
 
 
 def _files_mapped() -> AbstractContextManager[None]:

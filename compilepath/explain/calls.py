@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from compilepath.adapters.inputs import varying_dims
+from compilepath.adapters.survey import Finding, survey
 
 Arguments = tuple[Any, ...]
 
@@ -32,6 +33,9 @@ class Target:
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         return list(self.owner.named_modules()) if isinstance(self.owner, nn.Module) else []
+
+    def survey(self, kernels: str = "auto") -> list[Finding]:
+        return survey(self.owner, kernels) if isinstance(self.owner, nn.Module) else []
 
     def argument_name(self, position: int) -> str:
         named = [each.name for each in self._parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

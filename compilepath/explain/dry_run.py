@@ -15,7 +15,7 @@ from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath.errors import SlowPathWarning
 from compilepath.explain import causes, symbols
 from compilepath.explain.calls import Arguments, Target, copied
-from compilepath.explain.modules import lookup_of, unadapted
+from compilepath.explain.modules import unadapted
 from compilepath.explain.places import locate
 from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
 from compilepath.explain.samples import Samples
@@ -60,7 +60,7 @@ def explain(
         recompiles = find_recompiles(run, calls, events, target)
         routes = Routes(target.named_modules(), optimizers, backend.uses)
         tables = tuple(routes.tables())
-        fallbacks = (*backend.failures, *unadapted(target.named_modules(), kernels), *routes.fallbacks())
+        fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *routes.fallbacks())
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
     return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.refusals), recompiles, tables, fallbacks)
 
@@ -76,7 +76,8 @@ def listed(optimizer: Any) -> list[Optimizer] | None:
 def observed(target: Target, kernels: str) -> Iterator[observe.Events]:
     """The report stands in for the warnings about slow routes, which the user's own run must still give."""
     adapters.install()
-    lookups = [lookup for _, module in target.named_modules() if (lookup := lookup_of(module, kernels))]
+    adapted: list[Any] = [module for _, module in target.named_modules() if hasattr(type(module), "_compilepath")]
+    lookups = [module._compilepath[kernels] for module in adapted]
     unexplained = [lookup for lookup in lookups if not lookup.explained]
     try:
         with warnings.catch_warnings(), observe.observing(locate) as events:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from compilepath.adapters.module_lookup import Form
 from compilepath.explain.calls import Arguments, Target
-from compilepath.explain.modules import lookup_of
 from compilepath.export.arguments import members_of
 
 
@@ -45,7 +44,7 @@ class Samples:
             lengths = (lengths if closed else torch.cat([lengths, lengths.new_full((1,), total)])).diff()
         if flat.counts is not None:
             return lengths, [sum(row) for row in members[flat.counts]]
-        lookups = filter(None, (lookup_of(module, "auto") for _, module in self._target.named_modules()))
+        lookups = (finding.lookup for finding in self._target.survey() if finding.lookup)
         options = [len(lengths) // self._known] if self._known else [Form(*each.form).features for each in lookups]
         features = next((count for count in options if count and len(lengths) % count == 0), 1)
         return lengths, [len(lengths) // features] * features

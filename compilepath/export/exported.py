@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from compilepath._compat import export as compat
 from compilepath.export.arguments import Arguments
 from compilepath.export.graph import transpose_linear_weights
+from compilepath.export.pooling import fuse_pooling
 from compilepath.export.sizes import Sizes
 
 _DESCRIPTION = "inputs.json"
@@ -53,6 +54,7 @@ class Exported:
         with _replacing(path) as draft, compat.checking_inputs(self.inputs, conditions, self._sizes.sources):
             module = self.program.module(check_guards=False)  # the package gets checks of its own
             transpose_linear_weights(module)
+            fuse_pooling(module)
             compat.compile_package(
                 module, self.program.example_inputs[0], draft, {_DESCRIPTION: json.dumps(self.inputs)}
             )

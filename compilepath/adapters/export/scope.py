@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -25,7 +26,7 @@ class Patch(NamedTuple):
 
 @dataclass
 class Trace:
-    faults: dict[str, Tensor] = field(default_factory=dict)
+    faults: dict[str, list[Tensor]] = field(default_factory=dict)
     watched: list[tuple[Tensor, int]] = field(default_factory=list)
     cache: dict[Any, Any] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ def forbid(fault: Tensor, message: str) -> None:
     faulty values harmless. In exchange a kind of fault costs one symbol, however many lookups check for it."""
     trace, found = current.get(), fault.any()
     if trace is not None:
-        trace.faults[message] = trace.faults[message] | found if message in trace.faults else found
+        trace.faults.setdefault(message, []).append(found)
     elif found:
         raise InvalidBatchError(message)
 
@@ -69,7 +70,7 @@ def tracing(patches: Iterable[Patch]) -> Iterator[None]:
             "Build a new JaggedTensor or KeyedJaggedTensor from the changed values instead."
         )
     for message, found in trace.faults.items():
-        assert_at_run_time(found, message)
+        assert_at_run_time(functools.reduce(operator.or_, found), message)
 
 
 def _stand_in(patch: Patch) -> Any:
