@@ -25,7 +25,7 @@ class TargetAttention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.users = EmbeddingBagCollection([EmbeddingBagConfig(USERS, WIDTH, "users", feature_names=["user"])])
-        self.items = EmbeddingCollection([EmbeddingConfig(ITEMS, WIDTH, "items", feature_names=["target", "history"])])
+        self.items = EmbeddingCollection([EmbeddingConfig(ITEMS, WIDTH, "item", feature_names=["target", "history"])])
         self.score = nn.Sequential(nn.Linear(3 * WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1, bias=False))
         self.head = nn.Sequential(nn.Linear(3 * WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
 

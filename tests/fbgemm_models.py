@@ -25,6 +25,7 @@ DRIFTED = {
     "new_unified_tensor": "the fake result has another size",
     "regroup_keyed_tensor": "it calls kt_regroup_arguments",
     "sum_reduce_to_one": "the fake result is on the meta device",
+    "zero_collision_hash": "only the fake kernel returns its input",
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import OptimType, PoolingMode, SparseType
 from support import CLOSE, KEYS, ROWS, Ranker, bag_tables, batch, batches, jagged, plain_sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchrec import (
     EmbeddingBagCollection,
     EmbeddingCollection,
@@ -175,6 +176,11 @@ def fused_bags():
     return model
 
 
+def with_fused_optimizer(model):
+    model.tables.fused_optimizer().param_groups[0]["lr"] = 0.5
+    return [plain_sgd(model.head), model.tables.fused_optimizer()]
+
+
 def fused_sequences():
     """TorchRec builds this one for CUDA only, although nothing in it needs a GPU. So it is given tables on the CPU."""
     arguments = (sequence_configs(), torch.optim.SGD, {"lr": 0.1}, torch.device("meta"))
@@ -276,7 +282,7 @@ TORCHREC = {
     "`PositionWeightedProcessor`": Case(
         lambda: Positioned(feature_processor.PositionWeightedProcessor(dict.fromkeys(KEYS, 5))), batches()
     ),
-    "`FusedEmbeddingBagCollection`": Case(fused_bags, batches(keys=["c", "x", "a", "b"])),
+    "`FusedEmbeddingBagCollection`": Case(fused_bags, batches(keys=["c", "x", "a", "b"]), with_fused_optimizer),
     "`FusedEmbeddingCollection`": Case(fused_sequences, batches(keys=["c", "x", "a", "b"])),
     "`EmbeddingTowerCollection`": Case(towers, batches()),
     "`KeyedJaggedTensor`: `permute`, `split`, `concat`, `to`": Case(
@@ -346,6 +352,11 @@ class Words(nn.Module):
         return (rows @ self.table.weight.T if self.tied else rows).sin().mean()
 
 
+class Checkpointed(Words):
+    def forward(self, ids):
+        return checkpoint(lambda: self.table(ids).sin(), use_reentrant=False).mean() + self.table(ids[1:]).mean()
+
+
 def words(count=3):
     return [torch.randint(0, 9, (3 + seed,), generator=torch.Generator().manual_seed(seed)) for seed in range(count)]
 
@@ -382,7 +393,9 @@ TORCH = {
     ),
     "A table under AdamW": Case(Words, words(), adam),
     "A table that the loss also reads directly": Case(lambda: Words(tied=True, sparse=True), words(), adam),
-    "`max_norm`, `scale_grad_by_freq`": Case(lambda: Words(max_norm=0.5, scale_grad_by_freq=True), words()),
+    "`max_norm`, on the CPU": Case(lambda: Words(max_norm=0.5, sparse=True), words(), adagrad),
+    "A lookup under activation checkpointing": Case(lambda: Checkpointed(sparse=True), words(), adagrad),
+    "`scale_grad_by_freq`": Case(lambda: Words(scale_grad_by_freq=True), words()),
     "float64 with `sparse=True`": Case(lambda: Words(sparse=True).double(), words()),
 }
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 
 
 class Several(nn.Module):
-    """The first module is called twice. Adagrad's updates neither commute nor add up, so a lost, doubled or late one shows."""
+    """One module is called twice. Adagrad's updates do not commute, so a lost, doubled or late one shows."""
 
     def __init__(self):
         super().__init__()

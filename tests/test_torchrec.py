@@ -14,6 +14,9 @@ from torchrec import EmbeddingCollection, KeyedJaggedTensor
 import compilepath
 from compilepath.graph import rewrites
 from compilepath.ops.jagged import read_size
+from compilepath.sparse import faults, key_bounds
+from compilepath.sparse.batch import RawBags
+from compilepath.sparse.keys import KeyOrder
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 interpreted = pytest.mark.usefixtures("without_inductor")
@@ -147,3 +150,24 @@ def test_explain_reports_subclasses_and_strangers():
     subclass = supported.CASES["A subclass whose `forward` calls the parent's"].build()
     assert "Doubling" in str(compilepath.explain(subclass, [batch(0)]))
     assert "ManagedCollisionEmbeddingBagCollection" in str(compilepath.explain(supported.Managed(), [batch(0)]))
+
+
+@pytest.mark.parametrize("variable", [False, True], ids=["fixed", "variable"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(0, None), (-9, "'c' has a negative"), (1, "lengths.* sum to"), (None, "'c' has a bag of 4 ids, but only 3")],
+)
+def test_a_device_finds_what_the_host_finds_in_a_batch_that_is_taken_apart(change, message, variable):
+    lengths, strides = torch.tensor([5, 0, 1, 2, 4, 1]), torch.tensor([[1], [3], [2]]) if variable else None
+    lengths[-1] += change or 0
+    raw = RawBags(torch.zeros(13, dtype=torch.int64), lengths, None, strides, None)
+    arguments = (KeyOrder.of(KEYS), raw, [-1, 2, 3 if change is None else 4])
+    if message is None:
+        torch.testing.assert_close(key_bounds.on_device(*arguments), key_bounds.on_host(*arguments))
+        return
+    for check in (key_bounds.on_host, key_bounds.on_device):
+        with pytest.raises(compilepath.InvalidBatchError, match=message):
+            check(*arguments)
+    with faults.collecting([]):
+        _, starts, sound = key_bounds.on_device(*arguments)
+    assert not sound and not starts.any()

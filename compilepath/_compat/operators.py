@@ -1,4 +1,4 @@
-"""Questions for the dispatcher."""
+"""The dispatcher's records, and operators that have no public name."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from torch.library import Library
 
 from compilepath._compat.probe import require
+
+CHECKPOINT = require("torch._higher_order_ops.wrap:tag_activation_checkpoint")
 
 has_kernel: Callable[[str, str], bool] = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _registered = require("torch._library.simple_registry:singleton.find")

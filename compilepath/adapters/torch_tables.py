@@ -15,10 +15,12 @@ from compilepath._compat.watch import Watch
 from compilepath.adapters.module_lookup import ModuleLookup, read_weight
 from compilepath.kernels.tables import TableSet
 from compilepath.ops.jagged import exclusive_sums, segment_of_each
-from compilepath.ops.library import define_composite
+from compilepath.ops.library import define, define_composite, owner_of
 from compilepath.ops.lookup import check_bags, pool
 from compilepath.sparse.keys import KeyOrder
 from compilepath.sparse.layout import Feature, Layout, Table
+
+Uses = list[tuple[fx.Node, fx.Node]]  # each node that takes a weight, with the node that is the weight in its graph
 
 _LOOKUPS = (functional.embedding, functional.embedding_bag)
 _KEY = "input"
@@ -56,52 +58,69 @@ class _Lookups(dict[tuple[str, bool], WeightLookup]):
         return dict, ()
 
 
-def _bound(node: fx.Node) -> dict[str, Any]:
-    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+def arguments_of(lookup: fx.Node) -> dict[str, Any]:
+    bound = inspect.signature(lookup.target).bind(*lookup.args, **lookup.kwargs)  # type: ignore[arg-type]
     bound.apply_defaults()
     return bound.arguments
 
 
-def arguments_of(node: fx.Node) -> dict[str, Any] | None:
-    """By name, if the node is a lookup that our kernels can stand in for."""
-    if node.target not in _LOOKUPS:
-        return None
-    given = _bound(node)
-    plain = (
-        given["max_norm"] is None and not given["scale_grad_by_freq"] and not isinstance(given["padding_idx"], fx.Node)
-    )
+def _looks_up(user: fx.Node, weight: fx.Node) -> bool:
+    return user.target in _LOOKUPS and arguments_of(user)["weight"] is weight
+
+
+def can_serve(uses: Uses, weight: Tensor) -> bool:
+    """Whether our kernels can stand in for every use of this weight."""
+    if not uses or not all(_looks_up(*use) and _is_plain(use[0]) for use in uses):
+        return False
+    limits = {(given["max_norm"], given["norm_type"]) for given in (arguments_of(user) for user, _ in uses)}
+    if all(limit is None for limit, _ in limits):
+        return True
+    # Under one limit, it does not matter which lookup scales a row first. On a GPU, scaling would need the host.
+    return len(limits) == 1 and weight.is_cpu
+
+
+def _is_plain(lookup: fx.Node) -> bool:
+    given = arguments_of(lookup)
+    if given["scale_grad_by_freq"] or isinstance(given["padding_idx"], fx.Node):
+        return False
     ids = given["input"].meta["example_value"]
-    if node.target is functional.embedding_bag:
-        well_formed = ids.dim() == (2 if given["offsets"] is None else 1) and not ids.is_nested
-        plain = plain and well_formed and (given["per_sample_weights"] is None or given["mode"] == "sum")
-    return given if plain and ids.dtype in (torch.int32, torch.int64) else None
+    if lookup.target is functional.embedding_bag:
+        well_formed = ids.dim() == (2 if given["offsets"] is None else 1)
+        if not well_formed or (given["per_sample_weights"] is not None and given["mode"] != "sum"):
+            return False
+    return ids.dtype in (torch.int32, torch.int64) and not ids.is_nested
 
 
-def densify_if_tied(weight: fx.Node) -> None:
+def densify_if_tied(uses: Uses) -> None:
     """A weight that the loss also reads directly ends up with a dense gradient, so its lookups may give one too."""
-    lookups = {user: _bound(user) for user in weight.users if user.target in _LOOKUPS}
-    results = [user.meta.get("example_value") for user in weight.users if user not in lookups]
+    lookups = [user for user, weight in uses if _looks_up(user, weight)]
+    results = [user.meta.get("example_value") for user, _ in uses if user not in lookups]
     if any(isinstance(result, Tensor) and result.requires_grad for result in results):
-        for user, given in lookups.items():
-            if given["weight"] is weight:
-                user.args, user.kwargs = (), {**given, "sparse": False}
+        for lookup in lookups:
+            lookup.args, lookup.kwargs = (), {**arguments_of(lookup), "sparse": False}
 
 
 def replacement(node: fx.Node, weight: Tensor, site: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """The call that does the node's work once its weight has become a handle."""
-    given: Any = arguments_of(node)
-    padding = given["padding_idx"]
-    padding = -1 if padding is None else padding % len(weight)
-    shared = (given["weight"], weight.requires_grad, given["input"], weight.size(1), weight.dtype, padding, site)
+    given = arguments_of(node)
+    ids, padding = given["input"], -1 if given["padding_idx"] is None else given["padding_idx"] % len(weight)
+    if given["max_norm"] is not None:
+        with node.graph.inserting_before(node):
+            ids = node.graph.call_function(_limit_op, (given["weight"], ids, given["max_norm"], given["norm_type"]))
+        ids.meta["example_value"] = given["input"].meta["example_value"]
+    shared = (given["weight"], weight.requires_grad, ids, weight.size(1), weight.dtype, padding, site)
     if node.target is functional.embedding:
         return _embedding_op, shared
-    return _bag_op, (
-        *shared,
-        given["offsets"],
-        given["per_sample_weights"],
-        given["mode"],
-        given["include_last_offset"],
-    )
+    options = (given[name] for name in ("offsets", "per_sample_weights", "mode", "include_last_offset"))
+    return _bag_op, (*shared, *options)
+
+
+def _limit_norms(handle: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """Scales the ids' rows in place, as `max_norm` asks. The lookup takes the result for its ids, and so comes after."""
+    weight = owner_of(handle).tables.weights[0].data
+    if bool(((ids >= 0) & (ids < len(weight))).all()):  # otherwise the lookup's check raises
+        torch.embedding_renorm_(weight, ids.contiguous(), max_norm, norm_type)
+    return ids.clone(memory_format=torch.contiguous_format)
 
 
 def _pooled(
@@ -159,4 +178,9 @@ _SHARED = "Tensor tables, bool trainable, Tensor ids, int width, ScalarType dtyp
 _embedding_op = define_composite(f"rows({_SHARED}) -> Tensor", _embedding)
 _bag_op = define_composite(
     f"bags({_SHARED}, Tensor? offsets, Tensor? weights, str mode, bool include_last_offset) -> Tensor", _bag
+)
+_limit_op = define(
+    "limit_norms(Tensor tables, Tensor ids, float max_norm, float norm_type) -> Tensor",
+    _limit_norms,
+    lambda handle, ids, *_: ids.new_empty(ids.shape),
 )

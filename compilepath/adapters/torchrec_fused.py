@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchrec import JaggedTensor, KeyedTensor
-from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
+from torchrec.modules.fused_embedding_modules import (
+    EmbeddingFusedOptimizer,
+    FusedEmbeddingBagCollection,
+    FusedEmbeddingCollection,
+)
 
 from compilepath._compat.tracing import while_tracing
 from compilepath.adapters import shim
 from compilepath.adapters.torchrec_jagged import select_keys
 from compilepath.errors import InvalidBatchError
+from compilepath.optim import slots
 
 
 def _lookups(module: Any, features: Any, weighted: bool) -> Iterator[tuple[list[tuple[str, str]], Any, Tensor]]:
@@ -53,5 +58,6 @@ def _sequences_forward(original: Callable[..., Any], module: Any, features: Any)
 
 
 def install() -> None:
+    slots.BUILT_IN[EmbeddingFusedOptimizer] = EmbeddingFusedOptimizer.zero_grad  # which only passes the rate on
     shim.redirect(FusedEmbeddingBagCollection, "forward", _bags_forward)
     shim.redirect(FusedEmbeddingCollection, "forward", _sequences_forward)

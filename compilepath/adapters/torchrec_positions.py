@@ -30,7 +30,7 @@ def _with_position_weights(features: Any, weights_of: Mapping[str, Tensor]) -> K
     bag = segment_of_each(starts, ids.size(0))
     first = torch.tensor(firsts, device=ids.device)[segment_of_each(first_bags, lengths.size(0))[bag]]
     position = torch.arange(ids.size(0), device=ids.device) - starts[bag]
-    weights = every_weight[torch.where(first > 0, first + position, 0)]
+    weights = every_weight[torch.where(first > 0, first + position, 0).clamp(max=total - 1)]  # if the check failed
     return KeyedJaggedTensor(
         features._keys,
         ids,

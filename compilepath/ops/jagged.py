@@ -1,16 +1,14 @@
 """Operators on a jagged batch itself: where its keys begin, and sizes that depend on its contents."""
 
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from compilepath._compat.shapes import new_size
-from compilepath.errors import InvalidBatchError
 from compilepath.ops.library import define, define_check, define_composite
+from compilepath.sparse import key_bounds
 from compilepath.sparse.batch import RawBags
-from compilepath.sparse.checks import bag_counts, check_keys, id_boundaries
 from compilepath.sparse.keys import KeyOrder
 
 # `name` is what `explain` calls the symbol. If nothing uses the size, the call is dropped, and the symbol with it.
@@ -32,15 +30,7 @@ def segment_of_each(starts: Tensor, total: int) -> Tensor:
 def _check_key_bounds(keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     ids, lengths, weights, bags_per_key, _, longest = arguments
     order, raw = KeyOrder.behind(keys), RawBags(ids, lengths, weights, bags_per_key, None)
-    check_keys(order, raw)
-    first_bags = [0, *accumulate(bag_counts(order, raw))]
-    starts = exclusive_sums(lengths.long())
-    if (lengths.numel() and int(lengths.min()) < 0) or int(starts[-1]) != ids.size(0):
-        id_boundaries(order, raw, first_bags)
-    for key, first, end, limit in zip(order.keys, first_bags, first_bags[1:], longest):
-        if limit >= 0 and end > first and (found := int(lengths[first:end].max())) > limit:
-            raise InvalidBatchError(f"feature {key!r} has a bag of {found} ids, but only {limit} position weights")
-    return starts.new_tensor(first_bags), starts, starts.new_ones((), dtype=torch.bool)
+    return (key_bounds.on_host if lengths.is_cpu else key_bounds.on_device)(order, raw, longest)
 
 
 def _fake_key_bounds(keys: Tensor, ids: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, ...]:

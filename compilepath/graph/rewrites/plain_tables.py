@@ -1,12 +1,14 @@
 """Routes `torch.nn`'s lookups through our kernels."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from compilepath._compat.compiler import source_name, stand_for
+from compilepath._compat.operators import CHECKPOINT
 from compilepath.adapters import torch_tables
 
 
@@ -18,21 +20,38 @@ def swap_in_handles(
     Returns the new inputs, and by position, how to get the handle from the weight on each call.
     """
     inputs, swaps = list(inputs), {}
-    sites = {node: -index for index, node in enumerate(graph.graph.nodes)}  # adapters count upwards
+    sites = itertools.count(-1, -1)  # adapters count upwards
     for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-        weight, lookups = inputs[position], {user: torch_tables.arguments_of(user) for user in node.users}
-        served = [given for given in lookups.values() if given and given["weight"] is node]
-        if served and len(served) == len(lookups) and isinstance(weight, nn.Parameter) and weight.dim() == 2:
-            sparse = all(given["sparse"] for given in served)
+        weight = inputs[position]
+        if not isinstance(weight, Tensor) or weight.dim() != 2:
+            continue
+        aliases = list(_aliases(node))
+        uses = [(user, alias) for alias in aliases for user in alias.users if user.target is not CHECKPOINT]
+        if isinstance(weight, nn.Parameter) and torch_tables.can_serve(uses, weight):
+            sparse = all(torch_tables.arguments_of(user)["sparse"] for user, _ in uses)
             handle_of = functools.partial(_handle, kernels, source_name(node).removesuffix(".weight"), sparse)
             if (handle := handle_of(weight)) is not None:
-                for user in lookups:
-                    user.target, user.args = torch_tables.replacement(user, weight, sites[user])
+                for user, _ in uses:
+                    user.target, user.args = torch_tables.replacement(user, weight, next(sites))
                     user.kwargs = {}
-                inputs[position], swaps[position] = stand_for(node, handle), handle_of
-        else:
-            torch_tables.densify_if_tied(node)
+                for alias in aliases:
+                    stand_for(alias, handle)
+                inputs[position], swaps[position] = handle, handle_of
+                continue
+        torch_tables.densify_if_tied(uses)
     return inputs, swaps  # type: ignore[return-value]
+
+
+def _aliases(placeholder: fx.Node) -> Iterator[fx.Node]:
+    """The input itself, and what stands for it inside each checkpointed region."""
+    yield placeholder
+    for user in placeholder.users:
+        if user.target is CHECKPOINT:
+            region: Any = user.args[0]
+            inner = user.graph.owning_module.get_submodule(region.target).graph.find_nodes(op="placeholder")
+            for given, alias in zip(user.args[1:], inner):
+                if given is placeholder:
+                    yield from _aliases(alias)
 
 
 def _handle(kernels: str, name: str, sparse: bool, weight: Tensor) -> Tensor | None:

@@ -1,0 +1,82 @@
+"""Checks a batch that is taken apart by key, and finds each key's first bag and each bag's first id.
+
+`longest` may limit each key's bags; -1 does not. Both functions also return whether the batch is sound.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from compilepath.errors import InvalidBatchError
+from compilepath.sparse import checks, faults
+from compilepath.sparse.batch import RawBags
+from compilepath.sparse.keys import KeyOrder
+from compilepath.sparse.layout import Layout
+
+
+def on_host(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    first_bags, starts = _bounds(order, raw)
+    if (raw.lengths.numel() and int(raw.lengths.min()) < 0) or int(starts[-1]) != raw.ids.size(0):
+        checks.id_boundaries(order, raw, first_bags.tolist())
+    if longest:
+        for key, found, limit in zip(order.keys, _per_key(raw, first_bags, "amax").tolist(), longest):
+            if found > limit >= 0:
+                raise InvalidBatchError(_too_long(key, found, limit))
+    return first_bags, starts, starts.new_ones((), dtype=torch.bool)
+
+
+def on_device(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """Reads nothing back. After a failed check every bag is empty, so that what follows stays in bounds."""
+    first_bags, starts = _bounds(order, raw)
+    cells = starts.new_zeros((len(order.keys) + 1, len(faults.Column)))
+    cells[:-1, _NEGATIVE] = _per_key(raw, first_bags, "amin").clamp(max=0)
+    cells[-1, _WRONG_TOTAL] = starts[-1] != raw.ids.size(0)
+    if longest:
+        limits, found = _uploaded(longest, starts), _per_key(raw, first_bags, "amax")
+        too_long = (limits >= 0) & (found > limits)
+        cells[:-1, _TOO_LONG], cells[:-1, _LIMIT] = found * too_long, limits * too_long
+    faults.submit(_Report(cells, Layout((), (), weighted=False), order.keys))
+    sound = ~cells.any()
+    return first_bags, starts * sound, sound
+
+
+_NEGATIVE, _WRONG_TOTAL, _TOO_LONG, _LIMIT = range(4)
+
+
+class _Report(faults.Report):
+    """Its rows are the keys, then the whole batch."""
+
+    def describe(self, cells: list[list[int]]) -> str | None:
+        for key, row in zip(self.keys, cells):
+            if row[_NEGATIVE]:
+                return checks.negative_length(key, row[_NEGATIVE])
+        if cells[-1][_WRONG_TOTAL]:
+            return f"the lengths do not sum to the number of ids ({checks.listed(self.keys)})"
+        problems = (_too_long(key, row[_TOO_LONG], row[_LIMIT]) for key, row in zip(self.keys, cells) if row[_TOO_LONG])
+        return next(problems, None)
+
+
+def _bounds(order: KeyOrder, raw: RawBags) -> tuple[Tensor, Tensor]:
+    checks.check_keys(order, raw)
+    starts = raw.lengths.new_zeros(raw.lengths.numel() + 1, dtype=torch.int64)
+    torch.cumsum(raw.lengths, 0, dtype=torch.int64, out=starts[1:])
+    return _uploaded([0, *accumulate(checks.bag_counts(order, raw))], starts), starts
+
+
+def _uploaded(numbers: Sequence[int], like: Tensor) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu").to(like.device, non_blocking=True)
+
+
+def _per_key(raw: RawBags, first_bags: Tensor, extreme: str) -> Tensor:
+    """Each key's shortest or longest bag."""
+    keys, bags = first_bags.size(0) - 1, raw.lengths.numel()
+    if raw.bags_per_key is None and bags:
+        return getattr(raw.lengths.reshape(keys, -1), extreme)(1).long()
+    key_of_bag = torch.repeat_interleave(first_bags.diff(), output_size=bags)
+    return first_bags.new_zeros(keys).scatter_reduce_(0, key_of_bag, raw.lengths.long(), extreme)
+
+
+def _too_long(key: str, length: int, limit: int) -> str:
+    return f"feature {key!r} has a bag of {length} ids, but only {limit} position weights"
