@@ -116,7 +116,7 @@ def replacement(node: fx.Node, weight: Tensor, site: int) -> tuple[Callable[...,
 
 
 def _limit_norms(handle: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
-    """Scales the ids' rows in place, as `max_norm` asks. The lookup takes the result for its ids, and so comes after."""
+    """Scales the ids' rows in place. The lookup takes the result for its ids, and so comes after."""
     weight = owner_of(handle).tables.weights[0].data
     if bool(((ids >= 0) & (ids < len(weight))).all()):  # otherwise the lookup's check raises
         torch.embedding_renorm_(weight, ids.contiguous(), max_norm, norm_type)
