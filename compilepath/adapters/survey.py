@@ -1,0 +1,66 @@
+"""Says how each embedding module of a model will be traced. It reads the model and changes nothing."""
+
+from collections.abc import Iterator
+from enum import Enum
+from typing import NamedTuple
+
+from torch import nn
+
+from compilepath import adapters
+from compilepath.adapters.module_lookup import Form, ModuleLookup
+from compilepath.adapters.shim import REDIRECTED
+
+_PLAIN = (nn.Embedding, nn.EmbeddingBag)
+_LIBRARIES = ("torchrec.modules.", "torchrec.distributed.", "torchrec.quant.", "fbgemm_gpu.")
+_EMBEDDING_WORDS = ("Embedding", "Collision", "Pool")
+
+
+class Standing(Enum):
+    ADAPTED = "adapted"
+    SUBCLASS = "subclass"  # of an adapted class, with a `forward` of its own
+    OBSTRUCTED = "obstructed"  # of an adapted class, but set up in a way that the adapter cannot serve
+    STRANGER = "stranger"  # an embedding module of TorchRec or FBGEMM that has no adapter
+
+
+class Finding(NamedTuple):
+    path: str
+    module: nn.Module
+    standing: Standing
+    reason: str
+    lookup: ModuleLookup | None  # `.tables` has its tables and kernels; FBGEMM's also has `.fbgemm_reason`
+
+
+def survey(model: nn.Module, kernels: str = "auto") -> list[Finding]:
+    adapters.install()
+    return list(_findings("", model, kernels))
+
+
+def _findings(path: str, module: nn.Module, kernels: str) -> Iterator[Finding]:
+    finding = _finding(path, module, kernels)
+    if finding:
+        yield finding
+    if not finding or (finding.lookup is None and finding.standing != Standing.OBSTRUCTED):
+        for name, child in module.named_children():
+            yield from _findings(f"{path}.{name}" if path else name, child, kernels)
+
+
+def _finding(path: str, module: nn.Module, kernels: str) -> Finding | None:
+    name = type(module).__name__
+    base = next((cls for cls in type(module).__mro__ if cls in _PLAIN or cls in REDIRECTED), None)
+    if base is None:
+        if any(_is_embedding_class(cls) for cls in type(module).__mro__):
+            return Finding(path, module, Standing.STRANGER, f"{name} has no adapter, so its own forward runs", None)
+        return None
+    lookups = getattr(module, "_compilepath", None)
+    lookup = None if lookups is None else lookups[kernels]
+    if lookup and (obstacle := Form(*lookup.form).obstacle):
+        return Finding(path, module, Standing.OBSTRUCTED, obstacle, None)
+    if type(module).forward is not base.forward or "forward" in vars(module):
+        return Finding(
+            path, module, Standing.SUBCLASS, f"{name} overrides {base.__name__}.forward, and keeps it", lookup
+        )
+    return Finding(path, module, Standing.ADAPTED, "", lookup)
+
+
+def _is_embedding_class(cls: type) -> bool:
+    return cls.__module__.startswith(_LIBRARIES) and any(word in cls.__name__ for word in _EMBEDDING_WORDS)
