@@ -1,6 +1,7 @@
 """The CPU kernels for linear layers and pairwise products, and the rewrites that choose them."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def random_layers(seed):
     outer = choose.choice([(0,), (1,), (800,), (3, 5), *((size,) for size in SIZES)])
     # Small whole numbers make every sum exact, so no ReLU sits on its edge.
     x = torch.randint(-2, 3, (*outer, widths[0] + 3)).float()[..., 3:].requires_grad_(choose.random() < 0.7)
-    weights = [torch.randint(-1, 2, (out, width)).float() for width, out in zip(widths, widths[1:])]
+    weights = [torch.randint(-1, 2, (out, width)).float() for width, out in pairwise(widths)]
     biases = [torch.randint(-2, 3, (out,)).float() if choose.random() < 0.7 else None for out in widths[1:]]
     for each in (*weights, *biases):
         if each is not None:

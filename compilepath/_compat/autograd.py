@@ -16,6 +16,8 @@ tree_map_only = require("torch.utils._pytree:tree_map_only")
 NO_TORCH_FUNCTION = require("torch:_C._disabled_torch_function_impl")
 add_to_each = require("torch:_foreach_add_")
 version_of: Callable[[Tensor], int] = require("torch:Tensor._version.__get__")
+# Operators skip their autograd kernels, which for ours are Python.
+below_autograd = require("torch:_C._AutoDispatchBelowAutograd")
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 _queue_callback = require("torch.autograd:Variable._execution_engine.queue_callback")

@@ -57,6 +57,10 @@ def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any
     return settings
 
 
+def has_option(name: str) -> bool:
+    return hasattr(_inductor_config, name)
+
+
 def run_inductor(
     graph: fx.GraphModule,
     inputs: Sequence[Any],

@@ -3,7 +3,6 @@
 Its fields are read directly: the getters cache what they compute on the object, and add a symbol per key.
 """
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ from compilepath.sparse.batch import RawBags
 from compilepath.sparse.keys import KeyOrder
 
 # Guards tell tensors apart by address, so a carrier must outlive the check that made it.
-_recent_carriers: deque[Tensor] = deque(maxlen=2048)
+_carriers: dict[tuple[int, str, int], Tensor] = {}
+_REMEMBERED_CARRIERS = 2048
 
 
 def varying_dims(features: Any) -> inputs.Dims:
@@ -72,10 +72,13 @@ class _Outside:
             count = bags // max(len(keys), 1)
         else:
             count = int(strides[keys.index(key)].sum()) if key in keys and len(strides) == len(keys) else 0
-        carrier = _new_carrier(max(count, 0))
-        shapes.mark_dynamic([(carrier, 0)])
-        _recent_carriers.append(carrier)
-        return carrier
+        name = (id(features), key, count)
+        if name not in _carriers:
+            if len(_carriers) >= _REMEMBERED_CARRIERS:
+                del _carriers[next(iter(_carriers))]
+            _carriers[name] = _new_carrier(max(count, 0))
+            shapes.mark_dynamic([(_carriers[name], 0)])
+        return _carriers[name]
 
 
 # The rest runs inside a trace.

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from compilepath._compat import compiler
-from compilepath._compat.autograd import is_random
+from compilepath._compat.autograd import below_autograd, is_random
 from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
 from compilepath.graph.capacities import NotReplayable, Roles, find_roles
@@ -100,7 +100,7 @@ class Program:
         ]
         with torch.no_grad(), compiler.autocast_off():
             fakes = [*gradients.fakes, *map(compiler.fake_like, added)]
-            self._compiled = settings.without_inductors_replay().compile(gradients.graph, fakes)
+            self._compiled = settings.compile_step(gradients.graph, fakes)
         if roles:
             self._compiled = Replayer(self._compiled, roles, training.recorder, plan.device)
 
@@ -150,7 +150,7 @@ class Program:
             raise Declined("the batches of one accumulation window train different parameters", None)
         random_state = torch.get_rng_state() if self._draws_random else None
         try:
-            with torch.no_grad(), compiler.autocast_off(), faults.collecting(reports):
+            with torch.no_grad(), compiler.autocast_off(), below_autograd(), faults.collecting(reports):
                 results = self._compiled(*arguments, plan.handle, plan.prepare(), *plan.extra_inputs)
             if plan.needs_verdict:
                 while reports:

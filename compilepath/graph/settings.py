@@ -12,6 +12,11 @@ from compilepath.kernels.cpp.build import find_compiler
 from compilepath.kernels.select import check_choice
 
 _DEFAULTS = {"fallback_random": True}  # dropout then draws the numbers that eager draws
+_STEP_DEFAULTS = {
+    "inplace_buffers": False,  # with it, an update stores each new value twice: over its gradient, and in place
+    "size_asserts": False,  # guards and the plan have checked every input
+    "alignment_asserts": False,
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,11 @@ class Settings:
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return compiler.run_inductor(graph, inputs, self.inductor, PASSES)
+
+    def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """For a graph that holds the updates."""
+        defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
+        return compiler.run_inductor(graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, PASSES)
 
     def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Leaves the backward pass to compiled autograd."""

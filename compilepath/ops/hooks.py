@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compilepath._compat.autograd import recording_gradients
 from compilepath.ops.library import define, define_check, owner_of
 
 
@@ -20,15 +21,21 @@ def _like(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.empty_like(each, memory_format=torch.contiguous_format) for each in tensors]
 
 
+def _run_hooks(plan: Tensor, after: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    with recording_gradients(False):  # a hook may switch autograd on
+        return owner_of(plan).run_hooks(grads)
+
+
 run_hooks = define(
     "run_hooks(Tensor plan, Tensor[] after, Tensor[] grads) -> Tensor[]",
-    lambda plan, after, grads: owner_of(plan).run_hooks(grads),
+    _run_hooks,
     lambda plan, after, grads: _like(grads),
 )
 
 
 def _run_activation_hook(backward: Tensor, *arguments: Any) -> list[Tensor]:
-    return [backward.clone(), *owner_of(backward).run_activation_hook(*arguments)]
+    with recording_gradients(False):
+        return [backward.clone(), *owner_of(backward).run_activation_hook(*arguments)]
 
 
 def _fake_activation_hook(backward: Tensor, site: int, grads: list[Tensor | None], sizes: list[int]) -> list[Tensor]:
