@@ -21,7 +21,7 @@ TEMPLATES = {"check", "pool", "stage", "merge_blocks", "merge_runs"}
 SHARED_MEMORY = 48 * 1024  # what every GPU gives a program
 
 
-def build(monkeypatch, architecture, action, dtype, width, **kind):
+def build(monkeypatch, architecture, action, dtype, width, flat=False, **kind):
     """The kernels of one step, by name. Nothing runs."""
     built = {}
 
@@ -37,8 +37,10 @@ def build(monkeypatch, architecture, action, dtype, width, **kind):
     monkeypatch.setattr(launch, "run_kernel", compile_only)
     case = Case(torch.device("cpu"), action, dtype, (width, width), mean=not kind.get("weighted"))
     with faults.collecting([]):
-        bags, sound = case.check(raw_batch(0, 20, **kind), 20)
-    call = Call(bags, case.pool(bags, 20))
+        bags, sound = case.check(raw_batch(0, 20, **kind), 20, torch.zeros(2).long() if "variable" in kind else None)
+    pooled = torch.empty(20, case.tables.width)
+    call = Call(bags, pooled.flatten() if flat else pooled)
+    launch.pool(case.tables, *call)
     if kind.get("weighted"):
         launch.weight_gradient(case.tables, call)
     case.merge([call], scale=torch.ones(()), sound=sound)
@@ -59,7 +61,7 @@ def test_every_template_builds(monkeypatch, architecture):
     [
         (80, Action.SPARSE_ADAM, torch.bfloat16, 13, {"weighted": True, "variable": True}),
         (90, Action.ADAGRAD, torch.float16, 300, {"variable": True, "id_type": torch.int32}),
-        (90, Action.SGD, torch.float32, 1, {}),
+        (90, Action.SGD, torch.float32, 1, {"flat": True}),
     ],
     ids=["sparse_adam", "adagrad", "sgd"],
 )

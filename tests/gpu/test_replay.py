@@ -103,7 +103,7 @@ def test_ids_that_the_model_reads_are_not_padded(device, graphs, monkeypatch):
 
 class WritesItsBatch(Plain):
     def forward(self, batch):
-        batch.labels[:2].zero_()
+        batch.labels[:, None].mul_(0.5)
         return super().forward(batch)
 
 

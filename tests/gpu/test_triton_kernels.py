@@ -53,6 +53,25 @@ def test_mixed_and_wide_tables(new_case, widths):
     case.train([raw_batch(1, 3, 3, variable=True)], 3, CLOSE)
 
 
+def test_flat_output_as_fbgemms_variable_batch_has(new_case):
+    case, raw = new_case(Action.ADAGRAD, widths=(3, 8)), raw_batch(4, 5, weighted=True)
+    weights = raw.weights.clone().requires_grad_()
+    expected = torch.cat(
+        [each.flatten() for each in case.eager_pool(raw._replace(weights=weights), 5).split([3, 3, 8], 1)]
+    )
+    grad = torch.randn(expected.shape)
+    expected.backward(grad)
+    case.optimizer.step()
+    bags, _ = case.check(raw, 5)
+    bags.slots[:, 2] = bags.slots.new_tensor([0, 15, 30])
+    out, call = torch.empty_like(grad, device=case.device), Call(bags, grad.to(case.device))
+    launch.pool(case.tables, bags, out)
+    for_weights = launch.weight_gradient(case.tables, call)
+    case.merge([call])
+    found = [out.cpu(), for_weights.cpu(), *case.contents()[:2]]
+    torch.testing.assert_close(found, [expected, weights.grad, *case.eager], **CLOSE)
+
+
 def test_no_ids_at_all(new_case):
     new_case(Action.ADAGRAD, mean=True).train([raw_batch(0, 3, 0)], 3, CLOSE)
 
@@ -126,6 +145,9 @@ FAULTS = {
     "'b' .* inverse_indices hold -1": lambda raw: {"inverse": changed(raw.inverse, 0, -1)},
     "'a' has 6 bags .* no inverse_indices": lambda raw: {"inverse": None},
     "stride_per_key_per_rank .* does not sum": lambda raw: {"bags_per_key": raw.bags_per_key + 1000},
+    "stride_per_key_per_rank is neg": lambda raw: {
+        "bags_per_key": torch.cat([raw.bags_per_key + 1, -torch.ones(3, 1).long()], 1)
+    },
     "stride_per_key_per_rank is negative": lambda raw: {
         "bags_per_key": raw.bags_per_key + torch.tensor([[-50], [50], [0]])
     },

@@ -72,7 +72,10 @@ def check(
     if bags_per_key is None:
         first_bags = torch.arange(keys + 1, device=ids.device) * (bags // keys)
     else:
-        first_bags = torch.nn.functional.pad(transfers.send(bags_per_key, ids.device).sum(1).cumsum(0), (1, 0))
+        sizes = transfers.send(bags_per_key, ids.device)
+        if sizes.size(1) != 1:  # one rank's negative size must not hide in the sum
+            sizes = torch.where((sizes < 0).any(1), -1, sizes.sum(1))
+        first_bags = torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
     slots, report = located.new_empty((features, 3)), located.new_zeros((features + 1, len(faults.Column)))
     parts = min(_MOST_CHECKERS, _ceil_div(max(ids.numel(), bags, 1), features * _CHECKED_AT_ONCE))
     _launch(
