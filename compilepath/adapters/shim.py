@@ -11,6 +11,7 @@ import torch
 from compilepath._compat.tracing import active_backend, untraced
 
 REDIRECTED: dict[type, set[str]] = {}  # each adapted class, with the methods that have a stand-in
+KEPT_EAGER: dict[type, str] = {}  # classes whose stand-in only leaves the graph, and why
 
 
 @torch.compiler.assume_constant_result

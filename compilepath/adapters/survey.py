@@ -8,7 +8,7 @@ from torch import nn
 
 from compilepath import adapters
 from compilepath.adapters.module_lookup import Form, ModuleLookup
-from compilepath.adapters.shim import REDIRECTED
+from compilepath.adapters.shim import KEPT_EAGER, REDIRECTED
 
 _PLAIN = (nn.Embedding, nn.EmbeddingBag)
 _LIBRARIES = ("torchrec.modules.", "torchrec.distributed.", "torchrec.quant.", "fbgemm_gpu.")
@@ -51,6 +51,8 @@ def _finding(path: str, module: nn.Module, kernels: str) -> Finding | None:
         if any(_is_embedding_class(cls) for cls in type(module).__mro__):
             return Finding(path, module, Standing.STRANGER, f"{name} has no adapter, so its own forward runs", None)
         return None
+    if base in KEPT_EAGER:
+        return Finding(path, module, Standing.STRANGER, KEPT_EAGER[base], None)
     lookups = getattr(module, "_compilepath", None)
     lookup = None if lookups is None else lookups[kernels]
     if lookup and (obstacle := Form(*lookup.form).obstacle):

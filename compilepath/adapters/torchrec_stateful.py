@@ -11,7 +11,7 @@ from compilepath.adapters.traced import run_eagerly
 
 
 def _keep_eager(cls: type) -> None:
-    reason = f"{cls.__name__} runs its own forward, because it keeps state in Python"
+    reason = shim.KEPT_EAGER[cls] = f"{cls.__name__} runs its own forward, because it keeps state in Python"
 
     def forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         return run_eagerly(reason, original, module, *args, **kwargs)
