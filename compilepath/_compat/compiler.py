@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from compilepath._compat.probe import require
-from compilepath._compat.sums import with_unguarded_sums
+from compilepath._compat.old_inductor import for_every_size
 
 if TYPE_CHECKING:
     _CustomGraphPass = object
@@ -23,7 +23,7 @@ else:
     _CustomGraphPass = require("torch._inductor.custom_graph_pass:CustomGraphPass")
 
 _compile_fx = require("torch._inductor.compile_fx:compile_fx")
-_compile_fx_inner = with_unguarded_sums(require("torch._inductor.compile_fx:compile_fx_inner"))
+_compile_fx_inner = for_every_size(require("torch._inductor.compile_fx:compile_fx_inner"))
 _inductor_config = require("torch._inductor:config")
 _autograd_config = require("torch._functorch:config")
 _boxed = require("torch._functorch.aot_autograd:make_boxed_func")
