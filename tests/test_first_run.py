@@ -1,5 +1,6 @@
 """What a newcomer runs first: the demo, the quick start and the README's code."""
 
+import importlib.util
 import re
 
 import pytest
@@ -24,13 +25,18 @@ def losses_in(printed):
     return [float(loss) for loss in re.findall(r"loss (\d\.\d+)", printed)]
 
 
-def test_the_demo(capsys, monkeypatch):
+@pytest.mark.parametrize(("absent", "title"), [(None, "DLRM"), ("torchrec", "FBGEMM")])
+def test_the_demo(absent, title, capsys, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == absent else find_spec(name, *rest)
+    )
     monkeypatch.setattr(doctor, "obstacles_to_demo", list)  # tested with the doctor
     assert main(["demo", "--steps", "100"]) == 0
     printed = capsys.readouterr().out
     losses = losses_in(printed)
     assert len(losses) == 11 and losses[-1] < 0.9 * losses[0]
-    assert all(part in printed for part in ("DLRM", "compiled in", "graphs compiled: 1\n", "stock fused tables: "))
+    assert all(part in printed for part in (title, "compiled in", "graphs compiled: 1\n", "stock fused tables: "))
 
 
 def test_the_quick_start(capsys):
@@ -41,8 +47,6 @@ def test_the_quick_start(capsys):
 
 def test_the_readmes_code_runs_as_one_script(tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
-    if not blocks:
-        pytest.skip("the README has no Python")
     (tmp_path / "readme.py").write_text("\n".join(blocks))
     monkeypatch.chdir(tmp_path)
     run_script(tmp_path / "readme.py")

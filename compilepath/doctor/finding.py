@@ -1,5 +1,6 @@
 """One line of the doctor's report."""
 
+import os
 import shlex
 import sys
 from dataclasses import dataclass
@@ -26,4 +27,4 @@ class Finding:
 
 def pip(*arguments: str) -> str:
     """Names the interpreter, because a bare `pip` may belong to another environment."""
-    return shlex.join([sys.executable, "-m", "pip", *arguments])
+    return shlex.join([os.path.abspath(sys.executable), "-m", "pip", *arguments])
