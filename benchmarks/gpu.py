@@ -123,7 +123,7 @@ def race(steps: dict[str, Step], batches: Sequence[Any], device: torch.device, r
 def launches(step: Step, batch: Any, device: torch.device) -> str:
     with torch.profiler.profile() as profile:
         seconds_for(lambda: step(batch), device)
-    events = profile.events()
+    events = [each for each in profile.events() if not each.is_user_annotation]
     calls = [each.name for each in events if each.name.startswith("cu") and each.device_type.name == "CPU"]
     by_host = sum(any(word in name for word in ("Launch", "Memcpy", "Memset")) for name in calls)
     graphs, on_device = sum("GraphLaunch" in name for name in calls), sum(e.device_type.name == "CUDA" for e in events)

@@ -27,7 +27,7 @@ def run_kernel(
             _interpret(kernel, grid, arguments, constants)
     elif isinstance(kernel, JITFunction):
         with torch.cuda.device(device):
-            kernel[grid](*arguments, **constants, num_warps=warps)
+            kernel[grid](*arguments, **constants, num_warps=warps, enable_fp_fusion=True)
     else:
         raise KernelBuildError("Triton's interpreter cannot reach tables on a GPU. Unset TRITON_INTERPRET.")
 

@@ -23,13 +23,13 @@ class Pool:
     def __init__(self, device: torch.device) -> None:
         self._handle = torch.cuda.graph_pool_handle()
         # Only recordings use this stream, so cuBLAS takes its workspace for it from the pool too.
-        self._stream, self._device = torch.cuda.Stream(device), device
+        self._stream, self.device = torch.cuda.Stream(device), device
 
     def capture(self, run: Run, constants_needed: Sequence[Tensor]) -> Run:
         """Runs nothing. `run` has run before, which built and tuned its kernels. Returns a way to replay it."""
         graph, constants = torch.cuda.CUDAGraph(), transfers.Constants(constants_needed)
         reports: list[faults.Report] = []
-        current, collects = torch.cuda.current_stream(self._device), gc.isenabled()
+        current, collects = torch.cuda.current_stream(self.device), gc.isenabled()
         self._stream.wait_stream(current)
         gc.disable()  # destroying another graph now would end the recording
         try:

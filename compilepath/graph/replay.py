@@ -61,6 +61,8 @@ class Recorder:
         """On a CPU, to replay is to run again."""
         if not capture.has_graphs(device):
             return run
+        if self._pool is not None and self._pool.device != device:
+            self.recordings.clear()  # the model has moved
         if self._pool is None or not self.recordings:  # a pool dies with its last graph
             self._pool = capture.Pool(device)
         return self._pool.capture(run, constants)

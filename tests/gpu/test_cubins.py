@@ -26,7 +26,8 @@ def build(monkeypatch, architecture, action, dtype, width, flat=False, **kind):
     built = {}
 
     def compile_only(kernel, grid, arguments, constants, warps):
-        built[kernel.fn.__name__] = each = kernel.run(*arguments, **constants, num_warps=warps, grid=grid, warmup=True)
+        options = {"num_warps": warps, "enable_fp_fusion": True, "grid": grid, "warmup": True}
+        built[kernel.fn.__name__] = each = kernel.run(*arguments, **constants, **options)
         assert each.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in each.asm["ptx"]
         assert each.metadata.shared <= SHARED_MEMORY
 

@@ -278,6 +278,7 @@ def merge_runs(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    JOINED: tl.constexpr,
 ) -> None:
     """Finishes the run, if any, that begins in this block and leaves it. The last block has no program."""
     block, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
@@ -285,13 +286,13 @@ def merge_runs(
     key = tl.load(keys + last)
     before = tl.load(keys + block * BLOCK - 1, block > 0, other=-1)
     if (key != unused_key) & (key != before) & (key == tl.load(keys + last + 1)):
-        parts = tl.zeros((BLOCK, LANES), tl.float32)
-        following, found = block + 1, tl.full((), BLOCK, tl.int32)
-        while found == BLOCK:
-            blocks = following + tl.arange(0, BLOCK)
+        parts = tl.zeros((JOINED, LANES), tl.float32)
+        following, found = block + 1, tl.full((), JOINED, tl.int32)
+        while found == JOINED:
+            blocks = following + tl.arange(0, JOINED)
             ours = tl.load(keys + blocks * BLOCK, blocks * BLOCK < count, other=-1) == key
             parts += tl.load(carries + blocks[:, None] * WIDTH + lanes, ours[:, None] & (lanes < WIDTH), other=0)
-            following, found = following + BLOCK, tl.sum(ours.to(tl.int32), 0)
+            following, found = following + JOINED, tl.sum(ours.to(tl.int32), 0)
         total = tl.load(heads + block * WIDTH + lanes, lanes < WIDTH, other=0) + tl.sum(parts, 0)[None, :]
         one = tl.zeros((1,), tl.int32)
         owner = tl.load(owners + tl.load(order + last)) + one

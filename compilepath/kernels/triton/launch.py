@@ -41,7 +41,9 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: An
     if code_log.isEnabledFor(logging.DEBUG):
         code_log.debug("Triton kernel %s.%s with %s", kernel.fn.__module__, kernel.fn.__name__, taken)
     if all(grid):
-        run_kernel(kernel, grid, arguments, taken, warps=min(max(constants.get("LANES", 0) // 32, 4), 16))
+        # A block's product, or a wide row, would spill out of the registers of four warps.
+        warps = taken.get("LANES", 0) * taken.get("BLOCK", 2) // 256
+        run_kernel(kernel, grid, arguments, taken, warps=min(max(warps, 4), 16))
 
 
 def _over_bags(variant: Variant, bags: int, features: int, flat: bool) -> tuple[tuple[int, int], dict[str, int]]:
@@ -160,13 +162,13 @@ def _merge_group(
 
     keys, order = torch.sort(keys, stable=True)
     lanes = max(16, _lanes(group.width))  # the least that `tl.dot` takes
-    block = 32 if lanes <= 64 else 16 if lanes <= 256 else 4 if lanes <= 1024 else 2
+    block = 32 if lanes == 16 else 16 if lanes <= 256 else 4 if lanes <= 1024 else 2
     blocks = _ceil_div(count, block)
     # Not slices of one tensor: Triton would build a kernel again whenever a slice's alignment changed.
     heads, carries = (floats.new_empty((blocks, group.width)) for _ in range(2))
     norms = [floats.new_zeros(blocks) if group.action == Action.SQUARED_NORM else floats for _ in range(2)]
     constants = _variant(group.action, group, calls[0].bags).constants()
-    constants.update(WEIGHTED=weighted, LANES=lanes, BLOCK=block)
+    constants.update(WEIGHTED=weighted, LANES=lanes, BLOCK=block, JOINED=max(2, min(32, _TILE // lanes)))
     shared = (count, group.rows, heads, carries, group.tables, *step)
     _launch(
         backward.merge_blocks, (blocks,), keys, order, sources, owners, factors, staged, *shared, norms[0], **constants
