@@ -18,7 +18,11 @@ def is_served() -> bool:
 
 @functools.cache
 def _kernel(name: str, arguments: int) -> Callable[..., int]:
-    return build.entry_point(build.load(build.render(("product.h", "layers.cpp", "pairs.cpp"), {})), name, arguments)
+    return build.entry_point(
+        build.load(build.render(("product.h", "sparse_product.h", "blocks.h", "layers.cpp", "pairs.cpp"), {})),
+        name,
+        arguments,
+    )
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -14,14 +14,12 @@ static int64_t threads_for(const Layer* layers, int64_t count, int64_t rows, int
 }
 
 // Every thread of a region calls this. None returns before both products are whole.
-static void share(const Product& first, const Product& second, int64_t threads, float* room) {
+static void share(const Product& first, const Product& second, int64_t threads, bool& enough_memory) {
   const Blocks a(first, threads), b(second, threads);
+  Room& room = own_room();
 #pragma omp for schedule(dynamic)
-  for (int64_t index = 0; index < a.count() + b.count(); ++index) {
-    if (!room) continue;
-    if (index < a.count()) multiply_block(first, a.at(first, index), room);
-    else multiply_block(second, b.at(second, index - a.count()), room);
-  }
+  for (int64_t index = 0; index < a.count() + b.count(); ++index)
+    enough_memory &= index < a.count() ? a.multiply(index, room) : b.multiply(index - a.count(), room);
 }
 
 EXPORT int64_t forward(const Layer* layers, int64_t count, const float* x, int64_t rows, int64_t x_stride,
@@ -30,13 +28,11 @@ EXPORT int64_t forward(const Layer* layers, int64_t count, const float* x, int64
   bool enough_memory = true;
 #pragma omp parallel num_threads(threads) reduction(&& : enough_memory)
   {
-    float* room = room_to_pack();
-    enough_memory = room;
     Matrix input = {x, x_stride};
     for (const Layer* layer = layers; layer < layers + count; ++layer) {
       share({rows, layer->outputs, layer->inputs, input, {layer->weight, layer->inputs, true}, layer->out,
              layer->outputs, layer->bias, (bool)layer->relu},
-            {}, threads, room);
+            {}, threads, enough_memory);
       input = {layer->out, layer->outputs};
     }
   }
@@ -58,8 +54,6 @@ EXPORT int64_t backward(const Layer* layers, int64_t count, const float* x, int6
   bool enough_memory = true;
 #pragma omp parallel num_threads(threads) reduction(&& : enough_memory)
   {
-    float* room = room_to_pack();
-    enough_memory = room;
     Matrix above = {grad, grad_stride};
     if (const Layer& top = layers[count - 1]; top.relu) {
       float* gated = grads + count % 2 * rows * widest;
@@ -81,7 +75,7 @@ EXPORT int64_t backward(const Layer* layers, int64_t count, const float* x, int6
              nullptr, false, gate},
             {layer.weight_grad ? layer.outputs : 0, layer.inputs, rows, {above.data, above.stride, true}, input,
              layer.weight_grad, layer.inputs, nullptr, false, nullptr, layer.bias_grad},
-            threads, room);
+            threads, enough_memory);
       above = {below, below_stride};
     }
   }

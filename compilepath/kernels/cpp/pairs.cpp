@@ -8,8 +8,8 @@ struct Pairs {
 };
 
 static void multiply_alone(const Product& p, float* room) {
-  const Blocks blocks(p, 1);
-  for (int64_t index = 0; index < blocks.count(); ++index) multiply_block(p, blocks.at(p, index), room);
+  for (int64_t first = 0; first < p.columns; first += WIDEST)
+    multiply_block(p, {0, p.rows, first, least(first + WIDEST, p.columns)}, room);
 }
 
 // Calls `work(sample, cells, matrix, stride, room)`. `cells` has each pair's place in `matrix`, then its mirror's.
@@ -30,7 +30,7 @@ static int64_t each_sample(const Pairs& p, int64_t threads, Work work) {
 #pragma omp parallel num_threads(threads) reduction(&& : enough_memory)
   {
     static thread_local Scratch<float> matrix_memory;
-    float *room = room_to_pack(), *matrix = matrix_memory.reserve(stride * (p.count + p.width));
+    float *room = own_room().floats.reserve(ROOM_TO_PACK), *matrix = matrix_memory.reserve(stride * (p.count + p.width));
     enough_memory = room && matrix;
 #pragma omp for nowait
     for (int64_t sample = 0; sample < p.samples; ++sample)

@@ -54,6 +54,7 @@ struct Product {
   float* row_sums;    // of `left`, which must be turned
 };
 
+template <int COLUMNS>
 INLINE void turn_eight(const float* from, int64_t stride, float* to) {
   Eight a[8], b[8];
   UNROLLED for (int i = 0; i < 8; ++i) a[i] = load<Eight>(from + i * stride);
@@ -67,36 +68,37 @@ INLINE void turn_eight(const float* from, int64_t stride, float* to) {
     a[2 * i + 1] = SHUFFLE(b[first], b[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
   }
   UNROLLED for (int i = 0; i < 4; ++i) {
-    store(to + i * PANEL, SHUFFLE(a[i], a[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
-    store(to + (i + 4) * PANEL, SHUFFLE(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
+    store(to + i * COLUMNS, SHUFFLE(a[i], a[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
+    store(to + (i + 4) * COLUMNS, SHUFFLE(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
   }
 }
 
-// Copies a block of `right` into panels of `depth` rows each, with zeros after the last column.
+// Copies a block of `right` into panels of COLUMNS columns, with zeros after the last column.
+template <int COLUMNS>
 static void pack(const Matrix& right, int64_t top, int64_t depth, int64_t first, int64_t columns, float* packed) {
-  const int64_t stride = right.stride, whole = columns / PANEL * PANEL;
-  if (whole < columns) memset(packed + whole * depth, 0, PANEL * depth * sizeof(float));
+  const int64_t stride = right.stride, whole = columns / COLUMNS * COLUMNS;
+  if (whole < columns) memset(packed + whole * depth, 0, COLUMNS * depth * sizeof(float));
   if (!right.turned) {
     for (int64_t k = 0; k < depth; ++k) {
       const float* from = right.data + (top + k) * stride + first;
-      for (int64_t j = 0; j < whole; j += PANEL) {
+      for (int64_t j = 0; j < whole; j += COLUMNS) {
         __builtin_prefetch(from + 6 * stride + j);
-        memcpy(packed + j * depth + k * PANEL, from + j, PANEL * sizeof(float));
+        memcpy(packed + j * depth + k * COLUMNS, from + j, COLUMNS * sizeof(float));
       }
-      for (int64_t j = whole; j < columns; ++j) packed[whole * depth + k * PANEL + j - whole] = from[j];
+      for (int64_t j = whole; j < columns; ++j) packed[whole * depth + k * COLUMNS + j - whole] = from[j];
     }
     return;
   }
   for (int64_t j = 0; j < columns; j += 8) {
     const float* from = right.data + (first + j) * stride + top;
-    float* to = packed + j / PANEL * PANEL * depth + j % PANEL;
+    float* to = packed + j / COLUMNS * COLUMNS * depth + j % COLUMNS;
     int64_t k = 0;
     for (; j + 8 <= columns && k + 8 <= depth; k += 8) {
       UNROLLED for (int i = 0; i < 4; ++i) __builtin_prefetch(from + (8 + i + (k & 8) / 2) * stride + k);
-      turn_eight(from + k, stride, to + k * PANEL);
+      turn_eight<COLUMNS>(from + k, stride, to + k * COLUMNS);
     }
     for (int64_t i = 0; i < least(8, columns - j); ++i)
-      for (int64_t rest = k; rest < depth; ++rest) to[rest * PANEL + i] = from[i * stride + rest];
+      for (int64_t rest = k; rest < depth; ++rest) to[rest * COLUMNS + i] = from[i * stride + rest];
   }
 }
 
@@ -206,7 +208,7 @@ static void multiply_block(const Product& p, const Block& block, float* room) {
   for (int64_t layer = 0; layer < layers; ++layer) {
     const int64_t top = p.depth * layer / layers, depth = p.depth * (layer + 1) / layers - top;
     const bool last = layer == layers - 1;
-    pack(p.right, top, depth, block.first, block.end - block.first, packed);
+    pack<PANEL>(p.right, top, depth, block.first, block.end - block.first, packed);
     for (int64_t row = block.top; row < block.bottom; row += TILE_ROWS) {
       const int64_t rows = least(TILE_ROWS, block.bottom - row);
       if (p.left.turned) {
@@ -228,34 +230,3 @@ static void multiply_block(const Product& p, const Block& block, float* room) {
     }
   }
 }
-
-// Cuts a product into blocks for threads to take.
-struct Blocks {
-  int64_t tiles, panels, down, across;
-
-  Blocks(const Product& p, int64_t threads) {
-    tiles = (p.rows + TILE_ROWS - 1) / TILE_ROWS;
-    panels = (p.columns + PANEL - 1) / PANEL;
-    across = (panels * PANEL + WIDEST - 1) / WIDEST;
-    down = (tiles + 127) / 128;
-    // A cut across packs nothing twice, so those come first, down to half the widest.
-    const int64_t wanted = threads > 1 ? 2 * threads : 1;
-    if (across * down < wanted) across = (2 * panels * PANEL + WIDEST - 1) / WIDEST;
-    if (across && across * down < wanted) down = most(down, least(tiles / 4, (threads + across - 1) / across));
-  }
-  int64_t count() const { return down * across; }
-  Block at(const Product& p, int64_t index) const {
-    const int64_t i = index / across, j = index % across;
-    return {tiles * i / down * TILE_ROWS, least(p.rows, tiles * (i + 1) / down * TILE_ROWS),
-            panels * j / across * PANEL, least(p.columns, panels * (j + 1) / across * PANEL)};
-  }
-};
-
-// Null when memory has run out.
-static float* room_to_pack() {
-  static thread_local Scratch<float> memory;
-  return memory.reserve(ROOM_TO_PACK);
-}
-
-// Waking other threads costs about as much as this many multiplications.
-constexpr int64_t PARALLEL_PRODUCTS = 1 << 17;

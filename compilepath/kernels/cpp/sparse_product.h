@@ -1,0 +1,173 @@
+// Products whose left side is largely zeros, as it is after a ReLU and in a ReLU's gradient. They skip the zeros.
+//
+// A word has a bit for each nonzero among 64 steps of depth. The matching rows of `right` lie in the first cache,
+// from which a core can load as fast as it multiplies.
+
+constexpr int MOST_PIECES = 8;
+constexpr int64_t BAND = MOST_PIECES * LANES, WORD = 64;
+
+INLINE uint64_t nonzero_bits(Eight v) {
+#ifdef __AVX__
+  return __builtin_ia32_movmskps256((Eight)(v != 0));
+#else
+  uint64_t bits = 0;
+  for (int i = 0; i < 8; ++i) bits |= (v[i] != 0) << i;
+  return bits;
+#endif
+}
+
+// From a sample. With a quarter zeros the two kinds of product took equally long.
+static bool has_many_zeros(const Product& p) {
+  if (least(p.rows, p.depth) < 16 || p.columns < BAND * 3 / 4) return false;
+  const int64_t lines = p.left.turned ? p.depth : p.rows, length = least(p.left.turned ? p.rows : p.depth, 64) / 8 * 8;
+  int64_t nonzeros = 0;
+  for (int64_t line = 0; line < 4; ++line)
+    for (int64_t k = 0; k < length; k += 8)
+      nonzeros += __builtin_popcountll(nonzero_bits(load<Eight>(p.left.data + lines * line / 4 * p.left.stride + k)));
+  return nonzeros < 3 * length;
+}
+
+// Depth is cut evenly into layers of at most one word.
+INLINE int64_t word_count(const Product& p) { return (p.depth + WORD - 1) / WORD; }
+INLINE int64_t word_start(const Product& p, int64_t word, int64_t words) {
+  return p.left.turned ? p.depth * word / words : least(word * WORD, p.depth);
+}
+
+// Fills `bits[word * block's rows + row]`.
+static void find_nonzeros(const Product& p, const Block& block, uint64_t* bits) {
+  const int64_t rows = block.bottom - block.top, words = word_count(p), stride = p.left.stride;
+  for (int64_t i = 0; i < rows; ++i)
+    for (int64_t word = 0; word < words; ++word) {
+      const float* from = p.left.data + (block.top + i) * stride + word * WORD;
+      const int64_t depth = least(WORD, p.depth - word * WORD);
+      uint64_t found = 0;
+      int64_t k = 0;
+      if (depth == WORD) {
+        UNROLLED for (; k < WORD; k += 8) found |= nonzero_bits(load<Eight>(from + k)) << k;
+      }
+      for (; k + 8 <= depth; k += 8) found |= nonzero_bits(load<Eight>(from + k)) << k;
+      for (; k < depth; ++k) found |= (uint64_t)(from[k] != 0) << k;
+      bits[word * rows + i] = found;
+    }
+}
+
+// Likewise for a turned `left`, whose rows it also sums.
+static void find_turned_nonzeros(const Product& p, const Block& block, uint64_t* bits, float* row_sums) {
+  typedef uint32_t Bits __attribute__((vector_size(32)));
+  const int64_t rows = block.bottom - block.top, words = word_count(p), stride = p.left.stride;
+  for (int64_t word = 0; word < words; ++word) {
+    const int64_t top = word_start(p, word, words), depth = word_start(p, word + 1, words) - top;
+    for (int64_t row = block.top; row < block.bottom; row += 8) {
+      const int64_t read = least(row, p.rows - 8);  // the last eight overlap those before
+      const float* from = p.left.data + top * stride + read;
+      Bits halves[2] = {};
+      Eight sums = {};
+      UNROLLED for (int half = 0; half < 2; ++half)
+        for (int64_t k = least(depth, 32 * half + 32) - 1; k >= 32 * half; --k) {
+          const Eight v = load<Eight>(from + k * stride);
+          halves[half] = halves[half] + halves[half] - (Bits)(v != 0);
+          sums += v;
+        }
+      for (int64_t i = row; i < least(row + 8, block.bottom); ++i) {
+        bits[word * rows + i - block.top] = halves[0][i - read] | (uint64_t)halves[1][i - read] << 32;
+        if (row_sums) row_sums[i] = sums[i - read] + (word ? row_sums[i] : 0);
+      }
+    }
+  }
+}
+
+// One word of depth, for all of a block's rows.
+struct Band {
+  const uint64_t* bits;
+  const float *left, *packed;
+  int64_t rows, row_step, depth_step;
+  const float* start;
+  int64_t start_stride;
+  float* out;
+  int64_t out_stride;
+  const float* gate;
+  int64_t gate_stride;
+  bool relu;
+  const float* upcoming;  // the part of `right` that is packed next, in lines `upcoming_stride` apart
+  int64_t upcoming_stride;
+};
+
+template <int PIECES>
+static void multiply_band(const Band& band) {
+  const Band b = band;
+  for (int64_t i = 0; i < b.rows; ++i) {
+    const float* left = b.left + i * b.row_step;
+    float* out = b.out + i * b.out_stride;
+    Floats sums[PIECES];
+    UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = load(b.start + i * b.start_stride + p * LANES);
+    UNROLLED for (int at = 0; at < WORD; at += 16) {
+      if (i < WORD) __builtin_prefetch(b.upcoming + i * b.upcoming_stride + at, 0, 2);
+      if (b.depth_step == 1) __builtin_prefetch(left + 2 * b.row_step + at);
+      if (b.gate) __builtin_prefetch(b.gate + (i + 2) * b.gate_stride + at);
+      __builtin_prefetch(out + 3 * b.out_stride + at, 1);
+    }
+    for (uint64_t bits = b.bits[i]; bits; bits &= bits - 1) {
+      const int64_t k = __builtin_ctzll(bits);
+      const float factor = left[k * b.depth_step], *row = b.packed + k * BAND;
+      UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] += factor * load(row + p * LANES);
+    }
+    if (b.relu) UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = sums[p] < 0 ? Floats{} : sums[p];
+    if (b.gate)
+      UNROLLED for (int p = 0; p < PIECES; ++p)
+        sums[p] = load(b.gate + i * b.gate_stride + p * LANES) <= 0 ? Floats{} : sums[p];
+    UNROLLED for (int p = 0; p < PIECES; ++p) store(out + p * LANES, sums[p]);
+  }
+}
+
+// A thread's working memory. It keeps the bits of the rows that it multiplied last.
+struct Room {
+  Scratch<float> floats;
+  Scratch<uint64_t> bits;
+  const Product* bits_of = nullptr;
+  int64_t bits_from = 0;
+};
+
+constexpr int64_t MOST_ROWS = 128 * TILE_ROWS;  // of a block
+
+// The block has at most BAND columns. False when memory has run out.
+static bool multiply_sparse_block(const Product& p, const Block& block, Room& room) {
+  const int64_t rows = block.bottom - block.top, columns = block.end - block.first, words = word_count(p);
+  float* packed = room.floats.reserve((WORD + 1 + MOST_ROWS) * BAND);
+  uint64_t* bits = room.bits.reserve(words * rows);
+  if (!packed || !bits) return false;
+  float *first_sums = packed + WORD * BAND, *sums = first_sums + BAND;
+  float* row_sums = block.first == 0 ? p.row_sums : nullptr;
+  if (room.bits_of != &p || room.bits_from != block.top || row_sums) {
+    p.left.turned ? find_turned_nonzeros(p, block, bits, row_sums) : find_nonzeros(p, block, bits);
+    room.bits_of = &p;
+    room.bits_from = block.top;
+  }
+  memset(first_sums, 0, BAND * sizeof(float));
+  if (p.bias) memcpy(first_sums, p.bias + block.first, columns * sizeof(float));
+
+  const int pieces = columns <= BAND / 2 ? MOST_PIECES / 2 : columns <= BAND * 3 / 4 ? MOST_PIECES * 3 / 4 : MOST_PIECES;
+  const auto multiply = pieces == MOST_PIECES ? multiply_band<MOST_PIECES>
+                        : pieces == MOST_PIECES / 2 ? multiply_band<MOST_PIECES / 2>
+                                                    : multiply_band<MOST_PIECES * 3 / 4>;
+  const bool whole = columns == pieces * LANES;
+  const int64_t row_step = p.left.turned ? 1 : p.left.stride, depth_step = p.left.turned ? p.left.stride : 1;
+  float* out = p.out + block.top * p.out_stride + block.first;
+  const float* gate = p.gate ? p.gate + block.top * p.columns + block.first : nullptr;
+  for (int64_t word = 0; word < words; ++word) {
+    const int64_t top = word_start(p, word, words), end = word_start(p, word + 1, words);
+    const bool finishes = word == words - 1 && whole;
+    pack<BAND>(p.right, top, end - top, block.first, columns, packed);
+    const float* upcoming = p.right.turned ? p.right.data + block.first * p.right.stride + end
+                                           : p.right.data + end * p.right.stride + block.first;
+    multiply({bits + word * rows, p.left.data + block.top * row_step + top * depth_step, packed, rows, row_step,
+              depth_step, word ? sums : first_sums, word ? BAND : 0, finishes ? out : sums,
+              finishes ? p.out_stride : BAND, finishes ? gate : nullptr, p.columns, word == words - 1 && p.relu,
+              upcoming, p.right.stride});
+  }
+  for (int64_t i = 0; i < rows && !whole; ++i) {
+    if (gate)
+      for (int64_t j = 0; j < columns; ++j) sums[i * BAND + j] = gate[i * p.columns + j] <= 0 ? 0 : sums[i * BAND + j];
+    memcpy(out + i * p.out_stride, sums + i * BAND, columns * sizeof(float));
+  }
+  return true;
+}
