@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from compilepath._compat.probe import require
@@ -13,7 +12,10 @@ all_to_all = require("torch:ops._c10d_functional.all_to_all_single.default")
 all_reduce = require("torch:ops._c10d_functional.all_reduce.default")
 wait = require("torch:ops._c10d_functional.wait_tensor.default")
 
-for _name in ("_pre_forward", "_post_forward", "_remove_autograd_hooks", "_ddp_init_helper"):
+for _name in (
+    *("_pre_forward", "_post_forward", "_remove_autograd_hooks", "_build_params_for_reducer"),
+    *("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_set_static_graph"),
+):
     require(f"torch.nn.parallel:DistributedDataParallel.{_name}")
 
 
@@ -36,18 +38,19 @@ def run_in_place_of(wrappers: Sequence[Any], forward: Callable[[], Any]) -> Any:
     return output
 
 
-def is_learning_its_graph(wrapper: Any) -> bool:
-    """Until its own first step is over, a static-graph reducer takes every backward pass for a part of that step."""
-    return wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued
+def detach_reducer(wrapper: Any) -> None:
+    wrapper._remove_autograd_hooks()
 
 
 def renew_reducer(wrapper: Any) -> None:
-    wrapper._remove_autograd_hooks()
-    with torch.enable_grad():
-        parameters, sparse = wrapper._build_parameters_for_reducer()
-        names = wrapper._build_debug_param_to_name_mapping(parameters)
-        wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
-    wrapper.reducer._set_static_graph()
+    """After `detach_reducer`. The wrapper then starts as if it were new."""
+    parameters, sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
+    wrapper._has_rebuilt_buckets = False
+    if wrapper.static_graph:
+        wrapper.static_graph = False
+        wrapper._set_static_graph()
     hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)

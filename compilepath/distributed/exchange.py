@@ -1,7 +1,7 @@
 """The id exchange for one call of a sharded model."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from torchrec import KeyedJaggedTensor
 from compilepath._compat import shapes
 from compilepath.adapters.inputs import varying_dims
 from compilepath.adapters.torchrec_batch import key_order, raw_bags
-from compilepath.distributed.finder import Site
+from compilepath.distributed.finder import Found, Site
 from compilepath.distributed.preprocessed import install_results
 from compilepath.distributed.steps import Call, Lost
 from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
@@ -23,18 +23,19 @@ class Model(Protocol):
     module: nn.Module
     ranks: Ranks
 
-    def sites(self, forward: Callable[..., Any], call: Call, again: bool) -> tuple[list[Site], Exception | None]: ...
+    def inputs(self, forward: Callable[..., Any], call: Call, again: bool) -> Found: ...
 
-    def take_over(self, undo: ExitStack) -> None: ...
+    def take_over(self, undo: ExitStack, under_ddp: bool) -> None: ...
 
     def note_failure(self, error: BaseException) -> None: ...
 
 
 class CallExchange:
     def __init__(
-        self, model: Model, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, model: Model, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], under_ddp: bool
     ) -> None:
         self._model, self._forward, self._arguments = model, forward, (args, kwargs)
+        self._under_ddp = under_ddp
         self._stream: Any = None
         self._begin(again=False)
 
@@ -42,7 +43,7 @@ class CallExchange:
         model = self._model
         call = self._call = Call(*self._arguments, {})
         self._training = model.module.training
-        self._sites, error = model.sites(self._forward, call, again)
+        self._sites, checks, error = model.inputs(self._forward, call, again)
         self._features: list[Any] = []
         outgoing, failure = [], None if error is None else Failure(Status.BAD, error)
         try:
@@ -54,6 +55,9 @@ class CallExchange:
                     self._features.append(features)
                     raw = raw_bags(features, site.port.placement.layout.weighted)
                     outgoing.append(site.port.sender.pack(key_order(features), raw))
+                for check, step in checks:
+                    with suppress(Lost):
+                        check(step.follow(call))
         except Lost as lost:
             failure = Failure(Status.LOST, InvalidBatchError(*lost.args))
         except Exception as other:  # it reaches the caller in this batch's turn, and the other ranks hear of it
@@ -83,7 +87,7 @@ class CallExchange:
 
     def __enter__(self) -> None:
         with ExitStack() as undo:
-            self._model.take_over(undo)
+            self._model.take_over(undo, self._under_ddp)
             self._join_stream()
             if self._training != self._model.module.training:
                 self._begin(again=False)  # the model may read other inputs in this mode

@@ -4,6 +4,7 @@ Real values go through the model, so any Python in it works. Inputs are recognis
 changed is put back.
 """
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from compilepath.adapters.torchrec_batch import key_order, raw_bags
+from compilepath.distributed.local_checks import LocalCheck
 from compilepath.distributed.port import Port
 from compilepath.distributed.snapshot import Snapshot, members
 from compilepath.distributed.steps import Arguments, Constant, Container, Member, Preprocess, Step
@@ -36,7 +38,8 @@ class Site(NamedTuple):
 
 class Found(NamedTuple):
     sites: list[Site]
-    error: Exception | None  # that ended the run
+    checks: list[tuple[LocalCheck, Step]]
+    error: Exception | None = None  # that ended the run
 
 
 class _Underivable(Exception):
@@ -50,6 +53,7 @@ class _Stop(BaseException):
 def find_inputs(
     model: nn.Module,
     ports: Mapping[nn.Module, Port],
+    checks: Mapping[nn.Module, LocalCheck],
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -58,16 +62,18 @@ def find_inputs(
     finder, undo = _Finder(device), Snapshot()
     undo.add_data((args, kwargs))
     undo.add_state(forward)
-    modules = list(modules_outside(model, ports))
+    modules = modules_outside(model, ports)
     for _, module in modules:
         # Instance dicts are put back too, which removes the stand-ins below.
-        undo.add_state(vars(module), *([1] if module in ports else []))
+        undo.add_state(vars(module), depth=1 if module in ports else _DEEPEST)
     finder.register(args, Arguments("args"))
     finder.register(kwargs, Arguments("kwargs"))
     try:
         for name, module in modules:
             if module in ports:
                 vars(module)["forward"] = functools.partial(finder.look_up, ports[module])
+            elif module in checks:
+                vars(module)["forward"] = functools.partial(finder.check, checks[module], module.forward)
             elif next(module.parameters(), None) is None and ports.keys().isdisjoint(module.modules()):
                 vars(module)["forward"] = functools.partial(finder.preprocess, name, module, module.forward)
         with torch.random.fork_rng([] if device.type == "cpu" else [device]), torch.compiler.set_stance("force_eager"):
@@ -75,10 +81,10 @@ def find_inputs(
     except _Stop:
         pass
     except Exception as error:
-        return Found(finder.sites, error)
+        return Found(finder.sites, finder.checks, error)
     finally:
         undo.restore()
-    return Found(finder.sites, None)
+    return Found(finder.sites, finder.checks)
 
 
 def modules_outside(model: nn.Module, leaves: Any) -> list[tuple[str, nn.Module]]:
@@ -97,6 +103,7 @@ def modules_outside(model: nn.Module, leaves: Any) -> list[tuple[str, nn.Module]
 class _Finder:
     def __init__(self, device: torch.device) -> None:
         self.sites: list[Site] = []
+        self.checks: list[tuple[LocalCheck, Step]] = []
         self._device = device
         self._known: dict[int, tuple[Any, Step | str]] = {}  # by id: the object, and its step or why it has none
         self._seen = Snapshot()
@@ -156,6 +163,13 @@ class _Finder:
     def _random_state(self) -> list[Tensor]:
         on_device = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
         return [torch.get_rng_state(), *on_device]
+
+    def check(self, check: LocalCheck, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("input", kwargs.get("features"))
+        check(given)
+        with contextlib.suppress(_Underivable):
+            self.checks.append((check, self._step_for(given)))
+        return forward(*args, **kwargs)
 
     def look_up(self, port: Port, /, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]

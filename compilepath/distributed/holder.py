@@ -77,7 +77,7 @@ class Holder:
         return next(filter(None, (Form(*lookup.form).obstacle for lookup in self.lookups)), "")
 
     def form(self, flat: bool) -> tuple[Any, ...]:
-        """For each lookup: its place, its number of pieces, whether FBGEMM's kernels serve it, and whether it trains."""
+        """For each lookup: its place and number of pieces, whether FBGEMM's kernels serve it, and if it trains."""
         groups = self._groups or [Group(0, 0, 0, ())]
         return tuple(
             (*group[:3], _uses_fbgemm(lookup), Form(*lookup.form).trainable)

@@ -86,12 +86,15 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
         rows = _look_up(module, form, inputs, "held", form.held, form.ranks, sum(leaving))
         if form.ranks > 1:
             arriving = [inputs.size(f"from_{rank}") for rank in range(form.ranks)]
-            rows = swap_rows(rows, arriving, leaving, form.group, form.gradient_scale)
+            rows = swap_rows(rows, arriving, leaving, form.group)
         parts.append(rows)
     if form.kept:
         parts.append(_look_up(module, form, inputs, "kept", form.kept, 1, inputs.size("kept_to_0")))
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return _bags(module, form, inputs, rows) if form.pooled else _sequences(form, inputs, rows, given[0])
+    shared = parts[0].size(0) if form.held else 0
+    if form.pooled:
+        return _bags(module, form, inputs, rows, shared)
+    return _sequences(form, inputs, rows, shared, given[0])
 
 
 def _look_up(
@@ -122,7 +125,7 @@ def _look_up(
     if not reorders:
         return results[0]
     order = inputs.tensor(f"{prefix}_order", torch.int64, total)
-    return pick_rows(results[0] if len(results) == 1 else torch.cat(results), order)
+    return pick_rows(results[0] if len(results) == 1 else torch.cat(results), order, 0, 1)
 
 
 def _ids_and_weights(form: PortForm, inputs: Any, of_ids: str, of_weights: str) -> tuple[Tensor, Tensor | None]:
@@ -135,9 +138,10 @@ def _repeated(features: int, times: int) -> tuple[int, ...]:
     return tuple(range(features)) * times
 
 
-def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor) -> KeyedTensor:
+def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
     samples, unit, (first, count, divides) = inputs.samples("picks"), form.unit, form.summed
-    picked = pick_rows(rows, inputs.tensor("picks", torch.int64, samples, form.picks_width))
+    picks = inputs.tensor("picks", torch.int64, samples, form.picks_width)
+    picked = pick_rows(rows, picks, shared, form.gradient_divisor)
     if count:
         before, shares, after = picked.split(
             [first, count * form.ranks, picked.size(1) - first - count * form.ranks], 1
@@ -150,11 +154,11 @@ def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor) -> KeyedTensor
     return KeyedTensor(keys=module._embedding_names, length_per_key=module._embedding_dims, values=values)
 
 
-def _sequences(form: PortForm, inputs: Any, rows: Tensor, features: Any) -> dict[str, JaggedTensor]:
+def _sequences(form: PortForm, inputs: Any, rows: Tensor, shared: int, features: Any) -> dict[str, JaggedTensor]:
     count, raw = len(form.names), raw_bags(features, weighted=False)
     sizes = [inputs.size(f"picks_{index}") for index in range(count)]
     picks = [inputs.tensor(f"picks_{index}", torch.int64, size, form.picks_width) for index, size in enumerate(sizes)]
-    picked = pick_rows(rows, torch.cat(picks))
+    picked = pick_rows(rows, torch.cat(picks), shared, form.gradient_divisor)
     values = picked.reshape(picked.size(0), form.widths[0]).to(form.dtype).split(sizes)
     lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(raw.lengths.dtype)
     sequences = {}

@@ -13,12 +13,13 @@ from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 from compilepath import adapters
 from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
-from compilepath.distributed import lookup
+from compilepath.distributed import lookup, reducers
 from compilepath.distributed.exchange import CallExchange
-from compilepath.distributed.finder import Site, find_inputs, modules_outside
+from compilepath.distributed.finder import Found, find_inputs, modules_outside
+from compilepath.distributed.local_checks import CHECKED, LocalCheck
 from compilepath.distributed.port import Port, Ports
 from compilepath.distributed.preprocessed import replace_forward
-from compilepath.distributed.replicas import Replicas, renew_if_misled
+from compilepath.distributed.replicas import Replicas
 from compilepath.distributed.steps import Call
 from compilepath.distributed.transfer import Ranks
 from compilepath.errors import InvalidBatchError, warn_slow
@@ -44,7 +45,7 @@ class Sharded:
         adapters.install()
         lookup.install()
         self._wrapped: Any = None
-        self._sites: dict[tuple[Any, bool], list[Site]] = {}
+        self._found: dict[tuple[Any, bool], Found] = {}
         self._explained: set[str] = set()
         self._failure: str | None = None
 
@@ -55,7 +56,9 @@ class Sharded:
             return
         self._inner = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         sharded = {module for module in self._inner.modules() if isinstance(module, ShardedModule)}
-        named = [(name, module) for name, module in modules_outside(self._inner, sharded) if module in sharded]
+        outside = modules_outside(self._inner, sharded)
+        self._checks = {each: LocalCheck(name, each, self._kernels) for name, each in outside if type(each) in CHECKED}
+        named = [(name, module) for name, module in outside if module in sharded]
         self._ports: dict[nn.Module, Port] = {module: Ports.of(module)[self._kernels] for _, module in named}
         # A shard's obstacle is known to its rank alone, but all ranks must take the same path.
         everyones = self.ranks.gather([port.obstacle for port in self._ports.values()])
@@ -74,22 +77,18 @@ class Sharded:
             if not port.obstacle and "kept" in port.holders:
                 self._reducers += [each for each in module._lookups if isinstance(each, DistributedDataParallel)]
                 parameters += [table for each in port.holders["kept"].lookups for table in each.tables.parameters]
-        self._replicas, self._wrapped = Replicas(parameters, self._reducers, self.ranks), wrapped
-        self._sites.clear()
+        self._replicas, self._wrapped = Replicas(parameters, self.ranks), wrapped
+        self._found.clear()
 
-    def start(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallExchange:
+    def start(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], under_ddp: bool = False
+    ) -> CallExchange:
         self._require_in_step()
         self._read()
-        return CallExchange(self, forward, args, kwargs)
+        return CallExchange(self, forward, args, kwargs, under_ddp)
 
     def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        exchange = self.start(self.module, args, kwargs)
-        with exchange, ExitStack() as undo:
-            for port in self._ports.values():
-                port.under_ddp = True
-                undo.callback(setattr, port, "under_ddp", False)
-            for reducer in self._reducers:
-                renew_if_misled(reducer)
+        with self.start(self.module, args, kwargs, under_ddp=True):
             return distributed.run_in_place_of(self._reducers, lambda: compiled(*args, **kwargs))
 
     def is_replicated(self, parameter: Tensor) -> bool:
@@ -114,50 +113,52 @@ class Sharded:
 
     # Exchanges call the rest.
 
-    def sites(self, forward: Callable[..., Any], call: Call, again: bool) -> tuple[list[Site], Exception | None]:
-        """The calls of sharded modules whose input is known ahead, and the error if this rank could not tell."""
+    def inputs(self, forward: Callable[..., Any], call: Call, again: bool) -> Found:
+        """The calls whose input is known ahead, on all ranks alike. If this rank could not tell, only its error."""
         key = (forward, self.module.training)
-        if key in self._sites and not again:
-            return self._sites[key], None
-        if all(port.obstacle for port in self._ports.values()):
-            return [], None
+        if key in self._found and not again:
+            return self._found[key]
+        usable = [port for port in self._ports.values() if not port.obstacle]
+        if not usable:
+            return Found([], [])
         with ExitStack() as undo:
             self._bypass_ddp(undo)
-            found, error = find_inputs(self.module, self._ports, forward, call.args, call.kwargs, self.ranks.device)
-        usable = {port for port in self._ports.values() if not port.obstacle}
-        if not isinstance(error, InvalidBatchError) and usable <= {site.port for site in found}:
+            sites, checks, error = find_inputs(
+                self.module, self._ports, self._checks, forward, call.args, call.kwargs, self.ranks.device
+            )
+        unseen = [port for port in usable if all(site.port is not port for site in sites)]
+        is_bad = isinstance(error, InvalidBatchError)
+        if not is_bad and not unseen:
             error = None  # what follows the lookups may well object to zeros
-        own = [(site.port.name, site.step and str(site.step)) for site in found]
-        everyones = self.ranks.gather((own, error is not None, isinstance(error, InvalidBatchError)))
-        failed, bad = ([each[index] for each in everyones] for index in (1, 2))
+        texts = [(site.port.name, site.step and str(site.step)) for site in sites]
+        all_texts, failed, bad = zip(*self.ranks.gather((texts, error is not None, is_bad)))
         if any(bad) or any(failed) != all(failed):
-            return [], error
+            return Found([], [], error)
 
-        sites = []
-        for index, site in enumerate(found):
-            if not all(theirs[index : index + 1] == own[index : index + 1] for theirs, _, _ in everyones):
+        agreed = []
+        for index, site in enumerate(sites):
+            if site.step is None or any(theirs[index : index + 1] != [texts[index]] for theirs in all_texts):
                 self._explain_unpipelined(site.port, site.reason or "the ranks get its input in different ways")
-            elif site.step is None:
-                self._explain_unpipelined(site.port, site.reason)
-            elif site not in sites:
-                sites.append(site)
-        if error is not None:
-            for port in usable - {site.port for site in found}:
-                self._explain_unpipelined(port, f"the search for its input ended in {error!r}")
-        if found or error is None:
-            if len(self._sites) >= _REMEMBERED_CALLS:
-                del self._sites[next(iter(self._sites))]
-            self._sites[key] = sites
-        return sites, None
+            elif site not in agreed:
+                agreed.append(site)
+        for port in unseen if error is not None else ():
+            self._explain_unpipelined(port, f"the search for its input ended in {error!r}")
+        if sites or error is None:
+            if len(self._found) >= _REMEMBERED_CALLS:
+                del self._found[next(iter(self._found))]
+            self._found[key] = Found(agreed, checks)
+        return Found(agreed, checks)
 
     def _explain_unpipelined(self, port: Port, reason: str) -> None:
         self._explain(f"{port.name} runs unpipelined, with its id exchange inside the graph, because {reason}.")
 
-    def take_over(self, undo: ExitStack) -> None:
+    def take_over(self, undo: ExitStack, under_ddp: bool) -> None:
         self._require_in_step()
+        for reducer in self._reducers:
+            (reducers.resume if under_ddp else reducers.suspend)(reducer)
         self._bypass_ddp(undo)
         for port in self._ports.values():
-            port.managed = True
+            port.managed, port.under_ddp = True, under_ddp
             undo.callback(setattr, port, "managed", False)
         for module, forward in self._stock.items():
             replace_forward(module, forward, undo)

@@ -22,58 +22,63 @@ from compilepath.sparse.keys import KeyOrder
 
 class _SwapRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, arriving: list[int], leaving: list[int], group: str, scale: float) -> Tensor:
-        ctx.arguments = arriving, leaving, group, scale
+    def forward(ctx: Any, rows: Tensor, arriving: list[int], leaving: list[int], group: str) -> Tensor:
+        ctx.arguments = arriving, leaving, group
         return wait(all_to_all(rows.contiguous(), arriving, leaving, group))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        arriving, leaving, group, scale = ctx.arguments
-        return wait(all_to_all(grad.contiguous(), leaving, arriving, group)) * scale, None, None, None, None
+        arriving, leaving, group = ctx.arguments
+        return wait(all_to_all(grad.contiguous(), leaving, arriving, group)), None, None, None
 
 
-# Sends each rank its rows. Their gradient is scaled, as TorchRec divides that of a shard by the number of ranks.
+# Sends each rank its rows.
 swap_rows = define_composite(
-    "swap_rows(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group, float scale) -> Tensor", _SwapRows.apply
+    "swap_rows(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor", _SwapRows.apply
 )
 
 
 @functools.cache
 def _add_rows_kernel() -> Callable[..., int]:
-    return build.entry_point(build.load(build.render(("add_rows.cpp",), {})), "add_rows", 7)
+    return build.entry_point(build.load(build.render(("add_rows.cpp",), {})), "add_rows", 9)
 
 
-def _add_rows(values: Tensor, picks: Tensor, rows: int) -> Tensor:
+def _add_rows(values: Tensor, picks: Tensor, rows: int, shared: int, sharers: int) -> Tensor:
     values, picks, width = values.contiguous(), picks.contiguous(), values.size(-1)
     if not values.is_cpu:
-        return values.new_zeros(rows, width).index_put_((picks,), values, accumulate=True)
+        out = values.new_zeros(rows, width).index_put_((picks,), values, accumulate=True)
+        out[:shared] /= sharers
+        return out
     out = values.new_empty(rows, width)
     arguments = (out.data_ptr(), rows, width, picks.data_ptr(), picks.numel(), values.data_ptr())
-    _add_rows_kernel()(*arguments, torch.get_num_threads())
+    _add_rows_kernel()(*arguments, shared, sharers, torch.get_num_threads())
     return out
 
 
 # Inductor would add these atomically, which is slow and gives sums that differ from run to run.
 add_rows = define(
-    "add_rows(Tensor values, Tensor picks, SymInt rows) -> Tensor",
+    "add_rows(Tensor values, Tensor picks, SymInt rows, SymInt shared, int sharers) -> Tensor",
     _add_rows,
-    lambda values, picks, rows: values.new_empty(rows, values.size(-1)),
+    lambda values, picks, rows, *_: values.new_empty(rows, values.size(-1)),
 )
 
 
 class _PickRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, picks: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, picks: Tensor, shared: int, sharers: int) -> Tensor:
         ctx.save_for_backward(picks)
-        ctx.rows = rows.size(0)
+        ctx.sizes = rows.size(0), shared, sharers
         return torch.embedding(rows, picks)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        return add_rows(grad.float(), *ctx.saved_tensors, ctx.rows), None
+        return add_rows(grad.float(), *ctx.saved_tensors, *ctx.sizes), None, None, None
 
 
-pick_rows = define_composite("pick_rows(Tensor rows, Tensor picks) -> Tensor", _PickRows.apply)
+# The gradient of the first `shared` rows is divided by `sharers`, as TorchRec divides a shard's by the number of ranks.
+pick_rows = define_composite(
+    "pick_rows(Tensor rows, Tensor picks, SymInt shared, int sharers) -> Tensor", _PickRows.apply
+)
 
 # The rest serves a collection whose input is not known ahead of the graph.
 

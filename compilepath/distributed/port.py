@@ -37,7 +37,7 @@ class PortForm(NamedTuple):
     need_indices: bool = False
     group: str = ""
     ranks: int = 1
-    gradient_scale: float = 1.0
+    gradient_divisor: int = 1
     held: tuple[Any, ...] = ()  # `Holder.form`s; empty if no table is of that kind
     kept: tuple[Any, ...] = ()
 
@@ -87,8 +87,8 @@ class Port:
         if self.obstacle or not self.managed:
             return tuple(PortForm(f"{self.name} runs TorchRec's own forward, because {self.obstacle or _UNMANAGED}"))
         holders = (self.holders.get(prefix) for prefix in ("held", "kept"))
-        scale = 1 / self.ranks if get_gradient_division() else 1.0
-        return (*self._fixed, scale, *(() if each is None else each.form(self.under_ddp) for each in holders))
+        divisor = self.ranks if get_gradient_division() else 1
+        return (*self._fixed, divisor, *(() if each is None else each.form(self.under_ddp) for each in holders))
 
     @untraced
     def __getitem__(self, name: str) -> Tensor:

@@ -2,25 +2,23 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from compilepath._compat import distributed
 from compilepath._compat.modules import attached_optimizers
 from compilepath.distributed.transfer import Ranks
 
 _BUCKET_BYTES = 25 * 2**20  # as `DistributedDataParallel`
-_misled: "WeakSet[nn.Module]" = WeakSet()
 
 
 class Replicas:
-    """`parameters` stand in the same order on all ranks. `wrappers` average them in an eager step."""
+    """`parameters` stand in the same order on all ranks."""
 
-    def __init__(self, parameters: Sequence[Tensor], wrappers: Sequence[Any], ranks: Ranks) -> None:
-        self._parameters, self._wrappers, self._ranks = parameters, wrappers, ranks
+    def __init__(self, parameters: Sequence[Tensor], ranks: Ranks) -> None:
+        self._parameters, self._ranks = parameters, ranks
         self._places = {id(parameter): place for place, parameter in enumerate(parameters)}
 
     def __contains__(self, parameter: Tensor) -> bool:
@@ -73,23 +71,3 @@ class Replicas:
                 for optimizer in attached:
                     optimizer.step()
                 parameter.grad = None
-        for wrapper in self._wrappers:
-            if wrapper not in _misled and distributed.is_learning_its_graph(wrapper):
-                _renew_before_next_use(wrapper)
-
-
-def _renew_before_next_use(wrapper: Any) -> None:
-    """It has counted backward passes that it had no part in, and would wait for as many in every step."""
-
-    def renew(*_: Any) -> None:
-        hook.remove()
-        renew_if_misled(wrapper)
-
-    _misled.add(wrapper)
-    hook = wrapper.register_forward_pre_hook(renew)
-
-
-def renew_if_misled(wrapper: Any) -> None:
-    if wrapper in _misled:
-        _misled.remove(wrapper)
-        distributed.renew_reducer(wrapper)

@@ -45,6 +45,18 @@ class _Checked(NamedTuple):
     id_counts: np.ndarray
 
 
+def check_batch(tables: TableSet, order: KeyOrder, raw: RawBags) -> tuple[RawBags, int, Tensor, Tensor]:
+    """The batch as kernels take it, its number of samples, and `Bags.starts` and `slots`. It waits for the device."""
+    check_structure(tables.layout, order, raw, tables.device)
+    bags_per_key, inverse = (part if part is None else part.long().contiguous() for part in raw[3:])
+    raw = RawBags(usable_ids(raw.ids), usable_ids(raw.lengths), raw.weights, bags_per_key, inverse)
+    tables.locate(order, inverse is not None)  # it names a missing key
+    first_key = order.keys.index(tables.layout.features[0].key)
+    samples = bag_counts(order, raw)[first_key] if inverse is None else inverse.size(1)
+    with faults.collecting(None):
+        return raw, samples, *tables.kernels.check(tables, order, raw, samples, None)[:2]
+
+
 def _column(pieces: Any, field: str) -> np.ndarray:
     return np.array([getattr(piece, field) for piece in pieces], dtype=np.int64)
 
@@ -135,15 +147,7 @@ class Sender:
         return Outgoing(messages, kept, inputs)
 
     def _check(self, order: KeyOrder, raw: RawBags) -> _Checked:
-        tables = self._tables
-        check_structure(tables.layout, order, raw, self._device)
-        bags_per_key, inverse = (part if part is None else part.long().contiguous() for part in raw[3:])
-        raw = RawBags(usable_ids(raw.ids), usable_ids(raw.lengths), raw.weights, bags_per_key, inverse)
-        tables.locate(order, inverse is not None)  # it names a missing key
-        first_key = order.keys.index(tables.layout.features[0].key)
-        samples = bag_counts(order, raw)[first_key] if inverse is None else inverse.size(1)
-        with faults.collecting(None):
-            starts, slots, _ = tables.kernels.check(tables, order, raw, samples, None)
+        raw, samples, starts, slots = check_batch(self._tables, order, raw)
         first_bags, bags, rows, begins, ends = torch.cat([slots, starts[slots[:, :2].cumsum(1)]], 1).cpu().numpy().T
         return _Checked(raw, samples, starts, first_bags, bags, rows, begins, ends - begins)
 

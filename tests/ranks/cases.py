@@ -1,9 +1,46 @@
 """What every rank runs. test_sharded.py lists the cases."""
 
+import dataclasses
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import support
 import torch
-from harness import REPLICATED, ROW_WISE, Pair, Ranker, Spec, batch, columns, on, steps
-from support import graphs_compiled
-from torchrec.optim import RowWiseAdagrad
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from harness import (
+    CPU,
+    KEYS,
+    REPLICATED,
+    ROW_WISE,
+    Pair,
+    Ranker,
+    Spec,
+    batch,
+    columns,
+    dense_parameters,
+    expanded,
+    interpreted,
+    local_parts,
+    momentum,
+    on,
+    shard,
+    steps,
+)
+from support import CLOSE, ROWS, graphs_compiled
+from torch import nn
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, optim
+from torchrec.distributed.sharding_plan import row_wise
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+import compilepath
+from compilepath import InvalidBatchError, SlowPathWarning
+from compilepath.distributed import sharded_model
+from compilepath.distributed.steps import Call
+from scripts import import_script
 
 FOLDER = None  # shared by the ranks
 ROW_ADAGRAD = (RowWiseAdagrad, {"lr": 0.1, "eps": 1e-3})
@@ -20,16 +57,393 @@ def mixed_specs():
     }
 
 
-def mixed(route, **options):
-    specs = mixed_specs()
-    return Pair(lambda: Ranker(specs), {"tables": specs}, route, **options)
+def small_specs():
+    return {"first": Spec("ab", on(0)), "second": Spec("c", on(1)), "replica": Spec("d", REPLICATED)}
+
+
+def pair_of(specs, route="step", kind=Ranker, **options):
+    return Pair(lambda: kind(specs), {"tables": specs}, route, **options)
+
+
+def spoiled(change, bad_rank=1, **options):
+    """This rank's batch. On one rank, `change` edits its features."""
+    each = batch(50, **options)
+    if dist.get_rank() == bad_rank:
+        change(each.features)
+    return each
+
+
+def set_id(value):
+    return lambda features: features._values.__setitem__(-1, value)
 
 
 def one_graph_serves_every_placement_and_batch():
-    pair, before = mixed("step"), graphs_compiled()
+    pair, before = pair_of(mixed_specs()), graphs_compiled()
+    with pytest.raises(InvalidBatchError, match="feature 'd' has id 40"):  # before anything is traced
+        pair.step(spoiled(set_id(ROWS)))
+    pair.train([lambda rank: batch(9, rank, samples=5 * rank)])  # so rank 0 compiles for a batch of no rows
     pair.train([*steps(), *steps(variable=True), *steps(1, keys=list("xdcab")), *steps(1, longest=0)])
     pair.train([lambda rank: batch(7, rank, variable=bool(rank)), lambda rank: batch(8, rank, id_type=torch.int32)])
+    pair.train([lambda rank: batch(9, rank, samples=5 - 5 * rank), *steps(1)])
+
+    for bad_rank, (message, change, options) in enumerate(
+        [
+            ("feature 'd' has id 40, but its table .* has 40 rows", set_id(ROWS), {}),
+            ("feature 'd' has id -5", set_id(-5), {"variable": True}),
+            ("negative entry in lengths", lambda features: features._lengths.__setitem__(0, -1), {}),
+            ("the lengths sum to", lambda features: features._lengths.add_(1), {}),
+            ("ids must be integers", lambda features: setattr(features, "_values", features._values.float()), {}),
+            ("feature 'a' is missing", lambda features: features._keys.__setitem__(0, "z"), {}),
+            ("duplicate key: feature 'b'", lambda features: features._keys.__setitem__(0, "b"), {}),
+            ("inverse_indices hold 99", lambda features: features._inverse_indices[1].fill_(99), {"variable": True}),
+            ("no inverse_indices", lambda features: setattr(features, "_inverse_indices", None), {"variable": True}),
+        ]
+    ):
+        with pytest.raises(InvalidBatchError, match=message) as caught:
+            pair.step(spoiled(change, bad_rank % 2, **options))
+        assert (f"on rank {bad_rank % 2}" in str(caught.value)) == (dist.get_rank() != bad_rank % 2)
+    pair.check().train(steps(2, first=20))
     assert graphs_compiled() == before + 1
-    pair.train(
-        [lambda rank: batch(9, rank, samples=5 * rank), lambda rank: batch(9, rank, samples=1 + rank), *steps(1)]
+
+
+class Hashing(nn.Module):
+    def forward(self, batches, *, rows):
+        features = batches["all"][0]
+        assert features.values().tolist() is not None  # which no graph could hold
+        return KeyedJaggedTensor(features.keys(), features.values() % rows, lengths=features.lengths())
+
+
+class Preprocessed(Ranker):
+    def __init__(self, specs):
+        super().__init__(specs)
+        self.hashing, self.norm, self.calls = Hashing(), nn.BatchNorm1d(3), 0
+        self.plain = nn.Embedding(6, 3)
+
+    def embed(self, batch):
+        return self.pool(self.hashing({"all": [batch.features]}, rows=ROWS))
+
+    def forward(self, batch):
+        dense = batch.dense + self.plain(batch.labels)
+        return super().forward(batch._replace(dense=dense, labels=batch.labels.float()))
+
+
+def with_classes(step, rank=None, **options):
+    each = batch(step, rank, rows=1000, **options)
+    return each._replace(labels=each.labels.abs().long().clamp(max=5))
+
+
+def the_pipeline_trains_each_batch_once():
+    specs = {"only": Spec("abcd", on(1), 4)}  # so rank 0 has no shard
+    pair, before = pair_of(specs, "pipeline", Preprocessed), graphs_compiled()
+    for model in (pair.model.module, pair.reference):
+        model.head.weight.register_hook(lambda grad: grad * 0.5)
+    rank = dist.get_rank()
+
+    def expect(loader, step, **options):
+        scores = pair.pipeline.progress(loader)
+        torch.testing.assert_close(scores, pair.expect(lambda rank: with_classes(step, rank, **options)), **CLOSE)
+
+    for count in (5, 0, 1, 2):
+        loader = map(with_classes, range(count))
+        for step in range(count):
+            expect(loader, step)
+        with pytest.raises(StopIteration):
+            pair.pipeline.progress(loader)
+
+    batches = [with_classes(step) for step in range(4)]
+    batches[1].features._lengths[0] += rank
+    batches[2].labels[0] += 9 * (1 - rank)
+    loader = iter(batches)
+    expect(loader, 0)
+    for message in ("the lengths sum to", "table 'plain' has 6 rows"):
+        with pytest.raises(InvalidBatchError, match=message):
+            pair.pipeline.progress(loader)
+    expect(loader, 3)
+    assert graphs_compiled() <= before + 2
+    pair.check()
+
+
+@interpreted
+def a_loop_of_ones_own_trains_and_evaluates():
+    specs = {**mixed_specs(), "rows": Spec("b", ROW_WISE)}  # beside a row-wise mean, stock divides other features too
+    pair = pair_of(specs, "wrapper").train([*steps(), *steps(2, variable=True)])
+    pair.train([lambda rank: batch(9, rank, samples=5 * rank)])
+    pair.use("stock").train(steps(2, samples=4))
+    with torch.no_grad():
+        scores = compilepath.compile(pair.model).eval()(batch(3))[1]
+        torch.testing.assert_close(scores, pair.reference(batch(3))[1], **CLOSE)
+    pair.check()
+
+
+class Sequences(nn.Module):
+    def __init__(self, specs):
+        super().__init__()
+        configs = [EmbeddingConfig(each.rows, 8, name, feature_names=list(each.keys)) for name, each in specs.items()]
+        self.tables = EmbeddingCollection(configs, need_indices=True)
+        self.names = [name for names in self.tables._embedding_names_by_table for name in names]
+        self.head = nn.Linear(8 * 3 * len(self.names), 1)
+
+    def forward(self, batch):
+        rows = self.tables(batch.features)
+        padded = torch.cat([rows[name].to_padded_dense(3) for name in self.names], 1)
+        scores = self.head(padded.flatten(1))[:, 0] + rows["d"].to_padded_dense_weights(2).sum(1) / 100
+        return (scores - batch.labels).pow(2).sum() / 8, scores.detach()
+
+
+@interpreted
+def sequences_match_the_expanded_batch():
+    specs = {
+        "first": Spec("a", on(0)),
+        "rows": Spec("bd", ROW_WISE, optimizer=ROW_ADAGRAD),
+        "replica": Spec("a", REPLICATED),
+        "split": Spec("c", columns(1, 0)),
+    }
+    pair = pair_of(specs, kind=Sequences, prepare=expanded).train([*steps(), *steps(2, variable=True)])
+    pair.train([*steps(1, keys=list("dxcba")), lambda rank: batch(9, rank, samples=5 * rank)])
+
+
+@interpreted
+def weights_uneven_shards_accumulation_and_clipping():
+    ranks = dist.get_world_size()
+
+    def uneven(*arguments):
+        placed = row_wise(sizes_placement=([3, *[0] * (ranks - 2), ROWS - 3], "cpu"))(*arguments)
+        return dataclasses.replace(placed, compute_kernel="fused")
+
+    specs = {"uneven": Spec("a", uneven), "first": Spec("bc", on(0), 4), "replica": Spec("d", REPLICATED)}
+    pair = Pair(lambda: Ranker(specs, weighted=True), {"tables": specs}, accumulation_steps=2, max_grad_norm=0.1)
+    for step, batch_of in enumerate([*steps(2, weighted=True), *steps(2, weighted=True, variable=True)]):
+        outputs = [pair.reference(batch_of(rank)) for rank in range(ranks)]
+        torch.testing.assert_close(pair.step(batch_of(dist.get_rank()))[1], outputs[dist.get_rank()][1], **CLOSE)
+        (sum(loss for loss, _ in outputs) / ranks / 2).backward()
+        if step % 2:
+            nn.utils.clip_grad_norm_(dense_parameters(pair.reference), 0.1)
+            pair.reference_optimizer.step()
+            pair.reference_optimizer.zero_grad()
+    pair.check()
+
+
+class Twice(Ranker):
+    """Calls its tables on a part of the batch, and on features that it computes."""
+
+    def embed(self, batch):
+        features = batch.features
+        shifted = KeyedJaggedTensor(features.keys(), features.values() + 1, lengths=features.lengths())
+        return self.pool(features) - 2 * self.pool(shifted)
+
+
+def an_input_made_in_the_forward_pass_runs_unpipelined():
+    pair, before = pair_of(small_specs(), kind=Twice), graphs_compiled()
+    with pytest.warns(SlowPathWarning, match="'tables' runs unpipelined.*computed in the forward pass"):
+        pair.train(steps(1, rows=ROWS - 1))
+    with pytest.raises(InvalidBatchError, match="has id 40"):
+        pair.step(spoiled(set_id(ROWS - 1), rows=ROWS - 1))
+    pair.train(steps(3, rows=ROWS - 1))
+    assert graphs_compiled() == before + 1
+
+
+class Chatty(Ranker):
+    """One rank alone compiles again, and then breaks its graph."""
+
+    level = 0
+
+    def embed(self, batch):
+        if self.level == 2:
+            torch._dynamo.graph_break()
+        return super().embed(batch) * (1 if self.level else 1.0)
+
+
+@interpreted
+def ranks_may_take_different_routes():
+    pair = pair_of(small_specs(), kind=Chatty).train(steps(1))
+    before = graphs_compiled()
+    pair.model.module.level = dist.get_rank()
+    pair.train(steps(1))
+    assert graphs_compiled() == before + dist.get_rank()
+    pair.model.module.level = 2 * dist.get_rank()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pair.train(steps(3))
+    assert any("outside the graph" in str(each.message) for each in caught) == bool(dist.get_rank())
+
+
+@interpreted
+def other_optimizers_take_the_slow_route_and_stock_still_works():
+    pair = pair_of(small_specs(), "stock", optimize=lambda model: torch.optim.Adadelta(dense_parameters(model)))
+    pair.train(steps(2)).use("step")
+    with pytest.warns(SlowPathWarning, match="Adadelta"):
+        pair.train(steps())
+    pair.use("stock").train(steps())
+
+
+def job(specs, kind=Ranker, seed=0, **sharder_options):
+    """A sharded model with TorchRec's usual optimizer."""
+    torch.manual_seed(seed)
+    model = shard(kind(specs), {"tables": specs}, **sharder_options)
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    adagrad = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adagrad(parameters, 0.05, eps=1e-3))
+    return model, CombinedOptimizer([model.fused_optimizer, adagrad])
+
+
+def assert_same_shards(ours, stock):
+    for side in (0, 1):
+        torch.testing.assert_close(_tensors(ours[side].state_dict()), _tensors(stock[side].state_dict()), **CLOSE)
+
+
+def _tensors(state):
+    if isinstance(state, dict):
+        return {key: _tensors(value) for key, value in state.items()}
+    return [part for part, _ in local_parts(state)]
+
+
+@interpreted
+def fbgemms_optimizers_and_schedules_match_stock():
+    adam = (optim.Adam, {"lr": 0.05, "eps": 1e-3})
+    decayed = (RowWiseAdagrad, {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.1})
+    specs = {
+        "first": Spec("ab", on(0), 8, optimizer=decayed),
+        "wide": Spec("c", on(0), 12, optimizer=decayed),
+        "rows": Spec("d", ROW_WISE, optimizer=(optim.Adagrad, adam[1])),
+        "split": Spec("a", columns(0, 1), 16, optimizer=ROW_ADAGRAD),
+    }
+    ours, stock = job(specs), job(specs)
+    step, before = compilepath.compile_step(*ours), graphs_compiled()
+    for number in range(4):
+        expected = support.loop_step(*stock, batch(number, samples=5))
+        torch.testing.assert_close(step(batch(number, samples=5)), expected, **CLOSE)
+        for group in (*ours[1].param_groups, *stock[1].param_groups):
+            group["lr"] *= 0.7
+    assert_same_shards(ours, stock)
+    assert graphs_compiled() == before + 1
+
+
+@interpreted
+def what_is_not_compiled_runs_on_stocks_path():
+    specs = small_specs()
+    ours, stock = job(specs), job(specs)
+    ours[0].module.tables.module_sharding_plan["first"].sharding_type = "grid_shard"  # real ones need several hosts
+    with pytest.warns(SlowPathWarning) as caught:
+        step = compilepath.compile_step(*ours)
+        for number in range(3):
+            torch.testing.assert_close(step(batch(number)), support.loop_step(*stock, batch(number)), **CLOSE)
+    assert "'tables' runs TorchRec's own forward, because table 'first' has the sharding type grid_shard" in str(
+        caught[0].message
     )
+    assert_same_shards(ours, stock)
+
+
+def _checkpointed_job(seed):
+    specs = {**small_specs(), "rows": Spec("a", ROW_WISE, optimizer=ROW_ADAGRAD)}
+    model, optimizer = job(specs, seed=seed)
+    kept = {name: state for name, state in optimizer.state_dict()["state"].items() if state}
+    return model, optimizer, {"model": model.state_dict(), "optimizer": kept}
+
+
+def _losses(step):
+    """Every rank has the same batches, so that any number of ranks trains alike."""
+    return [float(step(batch(number, 0))[0]) for number in range(3, 6)]
+
+
+@interpreted
+def checkpoints_move_between_stock_and_compiled_runs():
+    model, optimizer, state = _checkpointed_job(0)
+    step = compilepath.compile_step(model, optimizer)
+    for number in range(3):
+        step(batch(number))
+    checkpoint.save(state, checkpoint_id=FOLDER / "compiled")
+    losses = _losses(step)
+    torch.save(losses, FOLDER / f"losses_{dist.get_rank()}")
+
+    *stock, stock_state = _checkpointed_job(1)
+    checkpoint.load(stock_state, checkpoint_id=FOLDER / "compiled")
+    torch.testing.assert_close(_losses(lambda each: support.loop_step(*stock, each)), losses, **CLOSE)
+    checkpoint.save(stock_state, checkpoint_id=FOLDER / "stock")
+    _losses(step)
+    checkpoint.load(state, checkpoint_id=FOLDER / "stock")
+    model.load_state_dict(state["model"])
+    torch.testing.assert_close(_losses(step), _losses(lambda each: support.loop_step(*stock, each)), **CLOSE)
+
+
+@interpreted
+def a_checkpoint_resumes_on_one_rank():
+    model, optimizer, state = _checkpointed_job(2)
+    checkpoint.load(state, checkpoint_id=FOLDER / "compiled")
+    losses = _losses(compilepath.compile_step(model, optimizer))
+    torch.testing.assert_close(losses, torch.load(FOLDER / "losses_0"), **CLOSE)
+
+
+class Counting(Ranker):
+    def __init__(self, specs, choose):
+        super().__init__(specs)
+        self.choose, self.calls, self.seen = choose, 0, []
+        self.norm, self.same, self.noise, self.hashing = nn.BatchNorm1d(3), nn.Identity(), Noise(), Hashing()
+
+    def forward(self, *args, **kwargs):
+        self.calls += 1
+        self.seen.append(self.norm(torch.randn(4, 3)))
+        return self.tables(features=self.choose(self, *args, **kwargs)).values().sum()
+
+
+class Noise(nn.Module):
+    def forward(self, features):
+        return KeyedJaggedTensor(KEYS, torch.randint_like(features.values(), ROWS), lengths=features.lengths())
+
+
+def _clamped(model, each):
+    each.features.values().clamp_(max=3)
+    return each.features
+
+
+def the_finder_follows_steps_and_leaves_no_trace():
+    specs, each = small_specs(), batch(0)
+    model = shard(Counting(specs, None), {"tables": specs})
+    ids, random_state = each.features.values().clone(), torch.get_rng_state()
+
+    def find(choose, *args, **kwargs):
+        model.module.choose, sharded = choose, sharded_model(model)
+        with sharded.start(model, args, kwargs):
+            pass
+        return [str(site.step) for site in sharded.inputs(model, Call(args, kwargs, {}), again=False).sites]
+
+    assert find(lambda _, each: each.features, each) == ["args[0][1]"]
+    nested = {"x": [0, mock.Mock(features=each.features)]}
+    assert find(lambda _, *, named: named["x"][1].features, named=nested) == ["kwargs['named']['x'][1].features"]
+    assert find(lambda net, one: net.hashing({"all": [net.same(one)]}, rows=7), each.features) == [
+        "hashing(*list(dict('all': list(same(*list(args[0]), **dict())))), **dict('rows': 7))"
+    ]
+    for choose, reason in [
+        (lambda _, each: each.features.permute([3, 2, 1, 0]), "computed in the forward pass"),
+        (lambda net, each: net.noise(each.features), "'noise', which draws random numbers"),
+        (_clamped, r"changes args\[0\]\[1\] in place"),
+    ]:
+        with pytest.warns(SlowPathWarning, match=f"runs unpipelined.*{reason}"):
+            assert find(choose, each) == []
+    assert (model.module.calls, model.module.seen, int(model.module.norm.num_batches_tracked)) == (0, [], 0)
+    assert not model.module.norm.running_mean.any() and "forward" not in vars(model.module.tables)
+    assert torch.equal(each.features.values(), ids) and torch.equal(torch.get_rng_state(), random_state)
+
+
+def the_example_learns_and_resumes():
+    train = import_script("examples/sharded.py")["train"]
+    first = train(CPU, 40, FOLDER / "example")
+    resumed = train(CPU, 10, FOLDER / "example")
+    assert sum(resumed) < sum(first[:10])
+
+
+def the_benchmark_matches_stock():
+    script = import_script("benchmarks/sharded.py")
+    tiny = script["Workload"](features=3, rows=50, width=4, samples=16, bag=2, user_features=1, user_bag=5)
+    assert len(script["race"](tiny, rounds=1, steps=4)) == 4
+
+
+@interpreted
+def a_dead_rank_ends_the_other():
+    specs = small_specs()
+    model = shard(Ranker(specs), {"tables": specs})
+    step = compilepath.compile_step(model, momentum(model))
+    step(batch(0))
+    if dist.get_rank() == 1:
+        (FOLDER / "a_dead_rank_ends_the_other.1").touch()
+        os._exit(0)
+    with pytest.raises(RuntimeError, match=r"Connection|Broken pipe|Timed out"):
+        step(batch(1))

@@ -1,6 +1,7 @@
 """Sharded models beside an unsharded twin that sees every rank's batch."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import support
 import torch
@@ -8,16 +9,23 @@ import torch.distributed as dist
 from support import CLOSE, ROWS
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, KeyedJaggedTensor, PoolingType
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 
 import compilepath
+from compilepath.graph.settings import Settings
 
 CPU = torch.device("cpu")
 KEYS = ["a", "b", "c", "d"]
+
+
+def interpreted(case):
+    """Everything runs as usual, except that Inductor does not compile the final graph."""
+    interpret = torch._dynamo.lookup_backend("aot_eager")
+    return mock.patch.object(Settings, "compile", lambda settings, graph, inputs: interpret(graph, list(inputs)))(case)
 
 
 class Spec(NamedTuple):
@@ -99,7 +107,7 @@ def shard(model, plans, **sharder_options):
     for path, specs in plans.items():
         collection = getattr(model, path)
         _attach_optimizers(collection, specs)
-        sharder = sharders[not isinstance(collection, EmbeddingBagCollection)]
+        sharder = sharders[isinstance(collection, EmbeddingCollection)]
         places = {name: spec.place for name, spec in specs.items()}
         plan[path] = sharding_plan.construct_module_sharding_plan(collection, places, sharder, ranks, ranks, "cpu")
     sharded = DistributedModelParallel(model, device=CPU, plan=ShardingPlan(plan), sharders=sharders)
@@ -159,7 +167,8 @@ class Pair:
     def expect(self, batch_of):
         """Trains the twin on the mean of the ranks' losses. Returns this rank's scores."""
         self.reference_optimizer.zero_grad()
-        outputs = [self.reference(self.prepare(batch_of(rank))) for rank in range(dist.get_world_size())]
+        batches = [batch_of(rank) for rank in range(dist.get_world_size())]
+        outputs = [self.reference(self.prepare(each)) if len(each.dense) else (0, each.labels) for each in batches]
         (sum(loss for loss, _ in outputs) / len(outputs)).backward()
         self.reference_optimizer.step()
         return outputs[dist.get_rank()][1]

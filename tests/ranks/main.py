@@ -1,7 +1,9 @@
-"""One rank: `python main.py FOLDER RANK RANKS CASE...`. It writes a file for each case that passes."""
+"""One rank: `python main.py FOLDER RANK CASE:RANKS...`. For each case it writes a file: empty, or the traceback."""
 
 import datetime
+import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -14,19 +16,23 @@ import torch.distributed as dist
 import compilepath
 
 
-def main(folder, rank, ranks, names):
-    timeout = datetime.timedelta(seconds=600)
-    dist.init_process_group("gloo", f"file://{folder}/store_{ranks}", timeout, ranks, rank)
-    cases.FOLDER = folder
-    for name in names:
-        torch.compiler.reset()
+def run(folder, rank, name, ranks):
+    dist.init_process_group("gloo", f"file://{folder}/{name}.store", datetime.timedelta(seconds=300), ranks, rank)
+    torch.compiler.reset()
+    try:
         with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
             warnings.simplefilter("error", compilepath.SlowPathWarning)
             getattr(cases, name)()
-        (folder / f"{name}.{rank}").touch()
-        print(f"rank {rank} passed {name}", flush=True)
+    except BaseException:
+        (folder / f"{name}.{rank}").write_text(traceback.format_exc())
+        os._exit(1)  # which ends the other ranks too
+    (folder / f"{name}.{rank}").touch()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+    cases.FOLDER, rank = Path(sys.argv[1]), int(sys.argv[2])
+    for name, ranks in (each.split(":") for each in sys.argv[3:]):
+        if rank < int(ranks):
+            run(cases.FOLDER, rank, name, int(ranks))

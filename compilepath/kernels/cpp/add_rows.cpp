@@ -1,8 +1,8 @@
-// The backward pass of a gather of rows.
+// The backward pass of a gather of rows. The first `shared` rows of the result are divided by `sharers`.
 
 // Each thread owns a stretch of the result and adds in the order of `picks`, so the sums do not depend on threads.
 EXPORT int64_t add_rows(float* out, int64_t rows, int64_t width, const int64_t* picks, int64_t count,
-                        const float* values, int64_t threads) {
+                        const float* values, int64_t shared, int64_t sharers, int64_t threads) {
   if (count * width < 65536) threads = 1;
 #pragma omp parallel for num_threads(threads)
   for (int64_t part = 0; part < threads; ++part) {
@@ -13,7 +13,8 @@ EXPORT int64_t add_rows(float* out, int64_t rows, int64_t width, const int64_t* 
       if (picks[k] < begin || picks[k] >= end) continue;
       float* __restrict to = out + picks[k] * width;
       const float* __restrict from = values + k * width;
-      for (int64_t column = 0; column < width; ++column) to[column] += from[column];
+      const float scale = picks[k] < shared ? 1.0f / sharers : 1.0f;
+      for (int64_t column = 0; column < width; ++column) to[column] += scale * from[column];
     }
   }
   return OK;
