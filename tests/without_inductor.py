@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from compilepath.graph.settings import Settings
+from compilepath._compat import compiler
 
 
 @pytest.fixture
 def without_inductor(monkeypatch):
     interpret = torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr(Settings, "compile", lambda settings, graph, inputs: interpret(graph, list(inputs)))
+    monkeypatch.setattr(compiler, "run_inductor", lambda graph, inputs, *settings: interpret(graph, list(inputs)))

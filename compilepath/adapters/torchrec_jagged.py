@@ -13,12 +13,19 @@ from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 
-from compilepath._compat.shapes import check
 from compilepath._compat.tracing import while_tracing
 from compilepath.adapters import shim
 from compilepath.adapters.torchrec_batch import key_order, raw_bags, trace_bag_count, trace_keys, trace_samples
 from compilepath.adapters.traced import Strides, strides_tensor
-from compilepath.ops.jagged import check_key_bounds, exclusive_sums, pad_rows, read_size, segment_of_each
+from compilepath.ops.jagged import (
+    check_key_bounds,
+    copy_of_run,
+    exclusive_sums,
+    pad_rows,
+    read_size,
+    segment_of_each,
+    view_of_run,
+)
 from compilepath.sparse.checks import bag_counts, check_keys
 
 Original = Callable[..., Any]
@@ -71,56 +78,58 @@ def _name(keys: Sequence[str]) -> str:
     return ",".join(keys) if len(keys) <= 2 else f"{keys[0]}..{keys[-1]}"
 
 
-def _slice(features: Any, bounds: tuple[Tensor, Tensor], begin: int, end: int) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The ids, weights and lengths of a run of keys, given each key's first bag and first id."""
-    first_bags, first_ids = bounds
-    ids, lengths, weights, bags_per_key, _ = raw_bags(features, weighted=True)
-    name = _name(features._keys[begin:end])
-    start = 0 if begin == 0 else read_size(first_ids[begin], f"start[{name}]")
-    count = read_size(first_ids[end] - first_ids[begin], f"ids[{name}]")
-    if bags_per_key is None:
-        bags = (end - begin) * _stride(None, features)
-    elif end - begin == 1:
-        bags = trace_bag_count(features, features._keys[begin])
-    else:
-        bags = read_size(first_bags[end] - first_bags[begin], f"bags[{name}]")
-    own_lengths = lengths[first_bags[begin] + torch.arange(bags, device=lengths.device)]
-    return _narrow(ids, start, count), None if weights is None else _narrow(weights, start, count), own_lengths
+class _Cuts:
+    """What all slices of one batch share, so that each adds little to the trace."""
+
+    def __init__(self, features: Any) -> None:
+        self.features = features
+        self.first_bags, starts = key_bounds(features)
+        self.first_ids = starts[self.first_bags]
+        self.counts = self.first_ids.diff()
+        self.raw = raw_bags(features, weighted=True)
+        self.stride = _stride(None, features) if self.raw.bags_per_key is None else None
+
+    def slice(self, begin: int, end: int) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The ids, weights and lengths of a run of keys."""
+        ids, lengths, weights, _, _ = self.raw
+        keys, first_ids = self.features._keys, self.first_ids
+        name, single = _name(keys[begin:end]), end - begin == 1
+        start = 0 if begin == 0 else read_size(first_ids[begin], f"start[{name}]")
+        count = read_size(self.counts[begin] if single else first_ids[end] - first_ids[begin], f"ids[{name}]")
+        if self.stride is not None:
+            bags = self.stride if single else (end - begin) * self.stride
+        elif single:
+            bags = trace_bag_count(self.features, keys[begin])
+        else:
+            bags = read_size(self.first_bags[end] - self.first_bags[begin], f"bags[{name}]")
+        own_weights = None if weights is None else view_of_run(weights, start, count)
+        return view_of_run(ids, start, count), own_weights, copy_of_run(lengths, self.first_bags, begin, bags)
 
 
-def _narrow(tensor: Tensor, start: int, count: int) -> Tensor:
-    check(start <= tensor.size(0))
-    check(start + count <= tensor.size(0))
-    return tensor.narrow(0, start, count)
-
-
-def _per_key(features: Any) -> tuple[Tensor, Tensor]:
+def _first_ids(features: Any) -> Tensor:
     first_bags, starts = key_bounds(features)
-    return first_bags, starts[first_bags]
-
-
-def _jagged(features: Any, bounds: tuple[Tensor, Tensor], index: int) -> JaggedTensor:
-    return JaggedTensor(*_slice(features, bounds, index, index + 1))
+    return starts[first_bags]
 
 
 def _getitem(original: Original, features: Any, key: str) -> JaggedTensor:
-    return _jagged(features, _per_key(features), _key_indices(original, features)[key])
+    index = _key_indices(original, features)[key]
+    return JaggedTensor(*_Cuts(features).slice(index, index + 1))
 
 
 def _to_dict(original: Original, features: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-    bounds = _per_key(features)
-    return {key: _jagged(features, bounds, index) for index, key in enumerate(features._keys)}
+    cuts = _Cuts(features)
+    return {key: JaggedTensor(*cuts.slice(index, index + 1)) for index, key in enumerate(features._keys)}
 
 
 def _split(original: Original, features: Any, segments: list[int]) -> list[KeyedJaggedTensor]:
-    bounds, strides, parts, begin = _per_key(features), features._stride_per_key_per_rank, [], 0
+    cuts, strides, parts, begin = _Cuts(features), features._stride_per_key_per_rank, [], 0
     for count in segments:
         end = begin + count
         if count == len(features._keys):
             parts.append(features)
         else:
             own = None if strides is None else strides[begin:end]
-            tensors = _slice(features, bounds, begin, end)
+            tensors = cuts.slice(begin, end)
             parts.append(KeyedJaggedTensor(features._keys[begin:end], *tensors, stride_per_key_per_rank=own))
         begin = end
     return parts
@@ -187,12 +196,12 @@ def _lengths_offset_per_key(original: Original, features: Any) -> list[int]:
 
 
 def _length_per_key(original: Original, features: Any) -> list[int]:
-    counts = _per_key(features)[1].diff()
+    counts = _first_ids(features).diff()
     return [read_size(counts[index], f"ids[{key}]") for index, key in enumerate(features._keys)]
 
 
 def _offset_per_key(original: Original, features: Any) -> list[int]:
-    ends = _per_key(features)[1][1:]
+    ends = _first_ids(features)[1:]
     return [0, *(read_size(ends[index], f"end[{key}]") for index, key in enumerate(features._keys))]
 
 

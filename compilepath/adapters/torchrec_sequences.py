@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
 from compilepath._compat.tracing import fresh_number
@@ -12,7 +11,7 @@ from compilepath.adapters.module_lookup import Lookups
 from compilepath.adapters.torchrec_bags import NOT_JAGGED, CollectionLookup, checked_bags
 from compilepath.adapters.torchrec_batch import raw_bags, trace_bag_count
 from compilepath.adapters.traced import form_of, run_eagerly
-from compilepath.ops.jagged import read_size
+from compilepath.ops.jagged import copy_of_run, read_size
 from compilepath.ops.sequences import sequence_lengths, sequence_rows
 
 
@@ -38,7 +37,7 @@ def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
         bags = samples if raw.bags_per_key is None or inverse is not None else trace_bag_count(features, key)
         count = read_size(counts[index], f"ids[{key}]")
         rows = sequence_rows(handle, ids, starts, slots, index, width, fresh_number(), count)
-        indices = ids[firsts[index] + torch.arange(count, device=ids.device)] if module._need_indices else None
+        indices = copy_of_run(ids, firsts, index, count) if module._need_indices else None
         lengths = sequence_lengths(starts, slots, index, bags).to(raw.lengths.dtype)
         sequences[name] = JaggedTensor(values=rows, lengths=lengths, weights=indices)
     return sequences

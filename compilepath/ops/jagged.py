@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilepath._compat.shapes import new_size
+from compilepath._compat.shapes import check, new_size
 from compilepath.ops.library import define, define_check, define_composite
+from compilepath.ops.outlines import define_outline, define_view_outline
 from compilepath.sparse import key_bounds
 from compilepath.sparse.batch import RawBags
 from compilepath.sparse.keys import KeyOrder
@@ -44,6 +45,30 @@ check_key_bounds = define_check(
     "int[] longest) -> (Tensor, Tensor, Tensor)",
     _check_key_bounds,
     _fake_key_bounds,
+)
+
+
+# A copy of `count` elements, from `starts[index]` on. Unlike a view, it needs no symbol for its start.
+copy_of_run = define_outline(
+    "copy_of_run(Tensor values, Tensor starts, int index, SymInt count) -> Tensor",
+    lambda values, starts, index, count: values[starts[index] + torch.arange(count, device=values.device)],
+    lambda values, starts, index, count: values.new_empty((count, *values.shape[1:])),
+)
+
+
+def _view_of_run(values: Tensor, start: int, count: int) -> Tensor:
+    check(start <= values.size(0))
+    check(start + count <= values.size(0))
+    return values.narrow(0, start, count)
+
+
+def _unchecked_view(values: Tensor, start: int, count: int) -> Tensor:
+    offset = values.storage_offset() + start * values.stride(0)
+    return values.as_strided((count, *values.shape[1:]), values.stride(), offset)
+
+
+view_of_run = define_view_outline(
+    "view_of_run(Tensor(a) values, SymInt start, SymInt count) -> Tensor(a)", _view_of_run, _unchecked_view
 )
 
 

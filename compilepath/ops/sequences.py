@@ -5,6 +5,7 @@ from torch import Tensor
 
 from compilepath.ops.library import define_composite
 from compilepath.ops.lookup import pool
+from compilepath.ops.outlines import define_outline
 
 _SOURCE = "Tensor tables, Tensor ids, Tensor starts, Tensor slots, int feature, int width, int site"
 
@@ -53,10 +54,16 @@ def _padded_sequence(
     return torch.where((positions[:, :length] < own[1:, None])[..., None], rows, padding)
 
 
-sequence_lengths = define_composite(
-    "sequence_lengths(Tensor starts, Tensor slots, int feature, SymInt bags) -> Tensor", _sequence_lengths
+sequence_lengths = define_outline(
+    "sequence_lengths(Tensor starts, Tensor slots, int feature, SymInt bags) -> Tensor",
+    _sequence_lengths,
+    lambda starts, slots, feature, bags: starts.new_empty(bags),
 )
-sequence_rows = define_composite(f"sequence_rows({_SOURCE}, SymInt count) -> Tensor", _sequence_rows)
+sequence_rows = define_outline(
+    f"sequence_rows({_SOURCE}, SymInt count) -> Tensor",
+    _sequence_rows,
+    lambda tables, ids, starts, slots, feature, width, site, count: ids.new_empty((count, width), dtype=torch.float32),
+)
 # `pad_rows` of `sequence_rows`, with no size that depends on data.
 padded_sequence = define_composite(
     f"padded_sequence({_SOURCE}, SymInt bags, SymInt length, float padding) -> Tensor", _padded_sequence

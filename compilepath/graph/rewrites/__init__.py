@@ -7,6 +7,7 @@ from torch import fx
 
 from compilepath.graph.rewrites.dead_code import remove_unread_features
 from compilepath.graph.rewrites.dense import fuse_layers, fuse_pair_products
+from compilepath.graph.rewrites.outlines import fill_in_outlines
 from compilepath.graph.rewrites.padding import look_up_padded
 from compilepath.graph.rewrites.plain_tables import swap_in_handles
 from compilepath.graph.rewrites.slices import join_slices
@@ -20,7 +21,7 @@ def with_rewrites(graph: fx.GraphModule, inputs: Sequence[Any], kernels: str, co
     dense = () if kernels == "triton" else (fuse_layers, fuse_pair_products)
     for part in graph.modules():
         if isinstance(part, fx.GraphModule):
-            for rewrite in (look_up_padded, join_slices, remove_unread_features, *dense):
+            for rewrite in (look_up_padded, join_slices, remove_unread_features, fill_in_outlines, *dense):
                 rewrite(part.graph)
             part.recompile()
     compiled = compiler(graph, inputs)

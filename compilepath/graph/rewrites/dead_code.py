@@ -49,7 +49,8 @@ _SLICING = {
     "detach",
     "sum",
     "cumsum",
-    "pad",
+    "cat",
+    "new_zeros",
     "view",
 }
 
