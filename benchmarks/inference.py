@@ -5,10 +5,14 @@ python benchmarks/inference.py [--workloads criteo ranking] [--batches 1 256] [-
 
 import argparse
 import copy
+import re
 import statistics
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +82,36 @@ def race(contenders: dict[str, tuple[Callable[..., Any], Callable[[int], Any]]],
     return {name: statistics.median(each[2 * CALLS_PER_TURN :]) for name, each in times.items()}
 
 
+@contextmanager
+def added_memory() -> Iterator[list[int]]:
+    """Samples of this process's growth in bytes, without mapped files. There are none off Linux."""
+    status, samples, done = Path("/proc/self/status"), [], threading.Event()
+
+    def used() -> int:
+        return int(re.search(r"RssAnon:\s*(\d+)", status.read_text())[1]) * 1024
+
+    def sample(before: int) -> None:
+        while not done.wait(0.01):
+            samples.append(used() - before)
+
+    if status.exists():
+        threading.Thread(target=sample, args=(used(),), daemon=True).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
+def measure_tracing() -> None:
+    """Export time and symbols by the number of features. The first export pays for imports, so it is run twice."""
+    for count in (8, 8, 400):
+        w = replace(WORKLOADS["ranking"], features=count, rows=100)
+        model, example = Scorer(build_model(w)), request(w, 0, 16)
+        start = time.perf_counter()
+        symbols = len(compilepath.export(model, example).program.range_constraints)
+        print(f"{count} features: export {time.perf_counter() - start:.2f} s, {symbols} symbols")
+
+
 @torch.no_grad()
 def measure(name: str, batches: Sequence[int], rounds: int, folder: Path) -> None:
     w = WORKLOADS[name]
@@ -85,11 +119,17 @@ def measure(name: str, batches: Sequence[int], rounds: int, folder: Path) -> Non
         trained = build_model(w)
     eager = (trained.model if w.dlrm else Scorer(trained)).eval()
     fused = with_fused_tables(eager)
-    start = time.perf_counter()
-    exported = compilepath.export(eager, request(w, 0, w.samples))
-    traced = time.perf_counter()
-    exported.package(folder / f"{name}.pt2")
-    print(f"{name}: export {traced - start:.1f} s, package {time.perf_counter() - traced:.1f} s")
+    with added_memory() as peak:
+        start = time.perf_counter()
+        exported = compilepath.export(eager, request(w, 0, w.samples))
+        traced = time.perf_counter()
+        exported.save(folder / f"{name}.pt2")
+        saved = time.perf_counter()
+        exported.package(folder / f"{name}.pt2")
+        packaged = time.perf_counter()
+    print(f"{name}: export {traced - start:.1f} s, save {saved - traced:.1f} s, package {packaged - saved:.1f} s")
+    if peak:
+        print(f"  peak memory beyond the model's: {max(peak) / (w.features * w.rows * w.width * 4):.2f}x the tables")
     package = torch._inductor.aoti_load_package(str(folder / f"{name}.pt2"))
 
     def flatten_and_run(*arguments: Any) -> Tensor:
@@ -121,6 +161,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    measure_tracing()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.workloads:
             measure(name, options.batches, options.rounds, Path(folder))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from export_models import KEYS, ROWS, Net, assert_exports, assert_serves, bags, jagged, sequences
+from support import in_backward, loop_step
 from torch import nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.modules.feature_processor_ import PositionWeightedModule
@@ -20,6 +21,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import compilepath
 from compilepath import InvalidBatchError, export
 from compilepath.adapters.export.errors import ExportError
+from compilepath.testing import assert_export_round_trips, assert_one_graph
 
 
 class Scorer(nn.Module):
@@ -84,6 +86,17 @@ def test_compiled_models_and_submodules():
     outer = Net(lambda net, *args: net.inner(*args), inner=compilepath.compile(model))
     exported = export(torch.compile(compilepath.compile(outer)), arguments(5))
     assert_serves(exported.program.module(), exported, model, arguments)
+
+
+def test_a_model_that_was_trained_compiled(without_inductor):
+    def run(net, features, ids):
+        return (net.tables(features).values().sum(1) + net.rows(ids).sum(1)).square().mean()
+
+    model = in_backward(Net(run, tables=bags(), rows=nn.Embedding(ROWS, 2)), torch.optim.Adagrad)
+    compiled, example = compilepath.compile(model), (jagged(5), torch.arange(5))
+    loop_step(compiled, torch.optim.SGD(model.rows.parameters(), lr=0.1), *example)
+    assert_one_graph(compiled, example)
+    assert_export_round_trips(compiled, example)
 
 
 def test_a_method_or_a_function_can_be_exported():

@@ -25,6 +25,7 @@ from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.sparse.jagged_tensor import permute_multi_embedding
 
 from compilepath import SlowPathWarning
+from compilepath.testing import assert_export_round_trips
 
 MEAN = PoolingType.MEAN
 
@@ -302,7 +303,9 @@ def test_attention_over_a_padded_history():
     ids=["dcn", "projection", "transformer", "deepfm"],
 )
 def test_torchrec_models(build):
-    assert_exports(build(), with_dense())
+    model, example = build(), with_dense()(5, 3)
+    model(*example)  # some layers are lazy
+    assert_export_round_trips(model, example)
 
 
 @pytest.mark.parametrize("variable", [False, True])

@@ -60,7 +60,9 @@ def test_one_graph_fails_on_an_optimizer_that_runs_outside_it():
 
 def test_no_recompiles_excuses_one_sample_but_not_a_branch_on_the_size():
     model = Net(lambda net, x: x[:, 0] if len(x) == 1 else x.t() if len(x) > 9 else x)
-    with pytest.raises(AssertionError, match=r"(?s)recompiles on batch 1 \(more samples\)\n.*branches on a size"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)recompiles on batch 1 \(more samples\)\n.* at \S*test_testing.py.*a size"
+    ):
         assert_no_recompiles(model, torch.ones(4, 2))
 
 

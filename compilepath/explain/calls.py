@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from compilepath.adapters.inputs import varying_dims
 from compilepath.adapters.survey import Finding, survey
+from compilepath.distributed import sharded_model
 
 Arguments = tuple[Any, ...]
 
@@ -20,6 +21,10 @@ class Target:
     def __init__(self, model: Any, loss_fn: Callable[..., Any] | None) -> None:
         self.model, self.loss_fn = model, loss_fn
         self.owner = getattr(model, "__self__", model)
+        if sharded_model(self.owner) is not None:
+            raise TypeError(
+                "the model is sharded; pass the same model without DistributedModelParallel, in one process"
+            )
         try:
             signature = inspect.signature(loss_fn or (model.forward if isinstance(model, nn.Module) else model))
             self._parameters = list(signature.parameters.values())[loss_fn is not None :]

@@ -70,8 +70,9 @@ def recompile(batch: int, compilations: Sequence[Compilation], target: Target) -
         reason = "it reached code that no earlier batch had"
         return Recompile(batch, reason, where, "Remove the graph break ahead of that code.")
     condition, _, comment = guard.partition("  # ")
-    condition = spell(re.sub(r"\(HINT: .*", "", condition).strip(), target)
-    where = locate(stack) or (comment.removesuffix(" ()").strip() if re.match(r"\S+:\d+", comment) else "")
+    condition = spell(re.sub(r"\(HINT: .*", "", condition).strip().removeprefix("0 <= "), target)
+    places = re.findall(r"(?:^| and )(\S+:\d+.*?) \(\)(?= and | \(|$)", comment.strip())  # a range has one for each end
+    where = locate(stack) or (places[-1] if places else "")
     reason = condition if "mismatch" in condition or "changed" in condition else f"{condition} no longer holds"
     return Recompile(batch, reason, where, _choose(_RECOMPILE_REMEDIES, condition))
 

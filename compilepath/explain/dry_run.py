@@ -25,6 +25,7 @@ from compilepath.export.replica import unwrap
 from compilepath.graph.entry import Entry
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.kernels.select import check_choice
+from compilepath.step import listed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -42,7 +43,7 @@ def explain(
     `batches` is one batch or several; a tuple holds a call's arguments. With `optimizer` the report is for
     `compile_step`, and otherwise for `compile`. Nothing is trained, and the model is left as it is.
     """
-    target, optimizers = Target(unwrap(model), loss_fn), listed(optimizer)
+    target, optimizers = Target(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
     calls, backend = target.calls(batches), _Recorder(target, check_choice(kernels))
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
@@ -63,13 +64,6 @@ def explain(
         fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *routes.fallbacks())
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
     return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.refusals), recompiles, tables, fallbacks)
-
-
-def listed(optimizer: Any) -> list[Optimizer] | None:
-    optimizers = None if optimizer is None else [optimizer] if hasattr(optimizer, "step") else list(optimizer)
-    if not all(hasattr(each, "step") for each in optimizers or ()):
-        raise TypeError("optimizer must be an optimizer, a list of them, or None")
-    return optimizers
 
 
 @contextmanager

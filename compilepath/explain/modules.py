@@ -8,7 +8,7 @@ from compilepath.explain.report import Fallback
 _REMEDIES = {
     Standing.SUBCLASS: "Its calls of super().forward() use our kernels. Look up rows only that way.",
     Standing.OBSTRUCTED: "Remove that cause, and the module's lookups join the graph.",
-    Standing.STRANGER: "None is needed unless it breaks the graph or its tables get dense gradients; then add an adapter.",
+    Standing.STRANGER: "If it breaks the graph or gives tables dense gradients, add an adapter: docs/adapters.md.",
 }
 
 

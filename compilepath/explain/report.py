@@ -138,5 +138,5 @@ def _count(number: int, noun: str, plural: str = "") -> str:
 
 
 def _bytes(count: int) -> str:
-    size, unit = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if count >= pair[0])
+    size, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{count / size:.1f} {unit}"

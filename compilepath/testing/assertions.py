@@ -18,14 +18,14 @@ from compilepath._compat.modules import attached_optimizers
 from compilepath.adapters.export.errors import ExportError
 from compilepath.explain import Explanation, explain
 from compilepath.explain.calls import Target, copied
-from compilepath.explain.dry_run import Optimizers, find_recompiles, listed, observed
+from compilepath.explain.dry_run import Optimizers, find_recompiles, observed
 from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.export import export
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import unwrap
 from compilepath.graph.gradients import loss_in
-from compilepath.step import compile_step
+from compilepath.step import compile_step, listed
 from compilepath.testing.awkward import derive
 from compilepath.wrapper import compile
 
@@ -148,7 +148,8 @@ def assert_export_round_trips(
 
 class _Case:
     def __init__(self, model: Any, batches: Any, optimizer: Optimizers, loss_fn: LossFn, kernels: str) -> None:
-        self.target, self.optimizers, self._kernels = Target(unwrap(model), loss_fn), listed(optimizer), kernels
+        self.target, self._kernels = Target(unwrap(model), loss_fn), kernels
+        self.optimizers = None if optimizer is None else listed(optimizer)
         self.calls = self.target.calls(batches)
         self.names = [f"batch {number}" for number in range(len(self.calls))]
         if self.target.is_one_batch(batches):
