@@ -66,6 +66,22 @@ def test_layers_match_torch_over_shapes_and_threads(lanes):
             torch.testing.assert_close(ours, exact, rtol=1e-5, atol=1e-5 * max(1, exact.norm().item()))
 
 
+def test_a_fused_step_equals_a_step_with_the_gradients(lanes):
+    coefficients = torch.tensor([0.0, 1.0, 0.0, 0.5, -1.0, 0.0, 0.25])
+    for seed in range(60):
+        x, weights, biases, relus = random_layers(seed)
+        with torch.no_grad():
+            outputs = ops.layer_outputs(x, weights, biases, relus)
+            grad = torch.randint(-1, 2, outputs[-1].shape).float()
+            x_grad, *grads = ops.layer_gradients(grad, x, outputs, weights, relus, [1] * (len(weights) + 1))
+            expected = [weight - 0.5 * each for weight, each in zip(weights, grads[::2])]
+            expected += [bias + 0.25 * each for bias, each in zip(biases, grads[1::2]) if bias is not None]
+            offsets = [each for bias in biases for each in (1, -1 if bias is None else 4)]
+            biases = [bias for bias in biases if bias is not None]
+            found = ops.train_layers(grad, x, outputs, weights, biases, relus, coefficients, offsets, True, [])
+        torch.testing.assert_close([found, *weights, *biases], [x_grad, *expected])
+
+
 def test_a_nan_reaches_the_output_through_a_relu():
     for rows in (1, 9):
         x = torch.full((rows, 20), torch.nan)
@@ -78,6 +94,8 @@ def test_pair_products_match_torch(lanes):
         samples, count, width = choose.choice([0, 1, 9]), choose.choice(SIZES[:-1]), choose.choice(SIZES)
         x = torch.randn(samples, count, width, requires_grad=True)
         first, second = torch.randint(-count, count, (2, choose.choice([1, 40])))  # with repeats and the diagonal
+        if seed % 2 and count > 1:
+            first, second = torch.triu_indices(count, count, 1)
         ours = with_gradients(ops.pair_products(x, first, second), [x], seed)
         torch.testing.assert_close(ours, with_gradients((x @ x.mT)[:, first, second], [x], seed), rtol=1e-4, atol=1e-3)
     with pytest.raises(IndexError):
@@ -90,6 +108,7 @@ def test_fake_kernels_match_the_real_ones():
     for op, arguments in (
         (ops.layer_outputs, forward),
         (ops.layer_gradients, (grad, x, ops.layer_outputs(*forward)[:1], weights, [1, 0], [1, 0, 1])),
+        (ops.train_layers, (grad, x, [], [torch.randn(3, 5)], [], [0], torch.ones(3), [0, -1], True, [])),
         (ops.pair_products, pairs),
         (ops.pair_gradients, (torch.randn(4, 2), *pairs)),
     ):
@@ -121,8 +140,11 @@ class Tangled(nn.Module):
 def test_the_rewrites_keep_a_models_meaning():
     model, reference = Tangled(), Tangled()
     reference.load_state_dict(model.state_dict())
-    step = compilepath.compile_step(model, torch.optim.SGD(model.parameters(), lr=0.01))
-    optimizer = torch.optim.SGD(reference.parameters(), lr=0.01)
+    ours, optimizer = (
+        torch.optim.SGD([{"params": first, "lr": 0.02, "maximize": True}, {"params": rest}], lr=0.01)
+        for first, *rest in (model.parameters(), reference.parameters())
+    )
+    step = compilepath.compile_step(model, ours)
     for samples in (4, 7, 30):
         x = torch.randn(samples, 5)
         with torch.profiler.profile() as profile:
@@ -132,4 +154,5 @@ def test_the_rewrites_keep_a_models_meaning():
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     names = [event.name for event in profile.events()]
-    assert names.count("compilepath::layer_outputs") == 4 and names.count("compilepath::pair_products") == 1
+    counts = [names.count(f"compilepath::{name}") for name in ("layer_outputs", "pair_products", "train_layers")]
+    assert counts == [4, 1, 1]  # the shared layer's gradients are summed first

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 from weakref import finalize
 
@@ -23,6 +24,9 @@ HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _queue_callback = require("torch.autograd:Variable._execution_engine.queue_callback")
 _compiled_autograd = require("torch._dynamo:compiled_autograd")
 _compiled_autograd_off = require("torch._dynamo.compiled_autograd:_disable")
+_is_profiling = require("torch:_C._autograd._profiler_enabled")
+_dispatch_modes = require("torch:_C._len_torch_dispatch_stack")
+_direct = ContextVar("calling_directly", default=False)
 _ForceDispatchKeys = require("torch:_C._ForceDispatchKeyGuard")
 _will_execute = require("torch:_C._will_engine_execute_node")
 _make_wrapper_subclass = require("torch:Tensor._make_wrapper_subclass")
@@ -66,6 +70,29 @@ def gradient_hooks(tensor: Tensor) -> list[list[Callable[[Tensor], Any]]]:
     return [list((getattr(tensor, name) or {}).values()) for name in HOOK_ATTRIBUTES]
 
 
+def skip_dispatcher(op: Any, run: Callable[..., Any]) -> None:
+    """Inside `calling_directly`, the operator is a plain call of its kernel, which takes every argument by position."""
+    dispatch = op._op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return run(*args) if _direct.get() and not kwargs else dispatch(*args, **kwargs)
+
+    op._op = call
+
+
+class calling_directly:
+    """For running a finished graph. The way into the dispatcher and back to Python takes longer than a small kernel."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self._enabled = enabled and not _is_profiling() and not _dispatch_modes()
+
+    def __enter__(self) -> None:
+        self._token = _direct.set(self._enabled)
+
+    def __exit__(self, *error: object) -> None:
+        _direct.reset(self._token)
+
+
 def storageless_like(cls: type, tensor: Tensor) -> Any:
     return _make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
@@ -81,5 +108,6 @@ def recording_gradients(enabled: bool) -> Iterator[None]:
     excluded = torch._C._dispatch_tls_local_exclude_set()
     for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
         excluded = excluded.remove(key)
-    with _ForceDispatchKeys(torch._C._dispatch_tls_local_include_set(), excluded), torch.set_grad_enabled(enabled):
+    included = torch._C._dispatch_tls_local_include_set()
+    with _ForceDispatchKeys(included, excluded), torch.set_grad_enabled(enabled), calling_directly(False):
         yield

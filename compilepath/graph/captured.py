@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat import compiled_autograd
+from compilepath._compat.autograd import calling_directly
 from compilepath._compat.compiled_autograd import Captured
 from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError
@@ -73,7 +74,7 @@ class CapturingBackend:
             reports: list[faults.Report] = []
             random_state = torch.get_rng_state()
             try:
-                with faults.collecting(reports):
+                with calling_directly(), faults.collecting(reports):
                     *outputs, loss = compiled(*arguments)
             except InvalidBatchError:
                 torch.set_rng_state(random_state)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from compilepath._compat import compiler
-from compilepath._compat.autograd import below_autograd, is_random
+from compilepath._compat.autograd import below_autograd, calling_directly, is_random
 from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
 from compilepath.graph.capacities import NotReplayable, Roles, find_roles
@@ -149,8 +149,9 @@ class Program:
         if not plan.continues_window():
             raise Declined("the batches of one accumulation window train different parameters", None)
         random_state = torch.get_rng_state() if self._draws_random else None
+        direct = calling_directly(not isinstance(self._compiled, Replayer))
         try:
-            with torch.no_grad(), compiler.autocast_off(), below_autograd(), faults.collecting(reports):
+            with torch.no_grad(), compiler.autocast_off(), below_autograd(), direct, faults.collecting(reports):
                 results = self._compiled(*arguments, plan.handle, plan.prepare(), *plan.extra_inputs)
             if plan.needs_verdict:
                 while reports:

@@ -45,7 +45,7 @@ class Settings:
     def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """For a graph that holds the updates."""
         defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
-        return compiler.run_inductor(graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, PASSES)
+        return Settings(self.kernels, {**defaults, **self.without_inductors_replay().inductor}).compile(graph, inputs)
 
     def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Leaves the backward pass to compiled autograd."""

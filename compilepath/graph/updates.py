@@ -11,6 +11,7 @@ from torch import fx
 
 from compilepath.graph.capacities import Roles
 from compilepath.graph.gradients import Gradients
+from compilepath.graph.layer_steps import Descent, fuse_layer_steps
 from compilepath.graph.nodes import calls_to, value
 from compilepath.graph.plan import Plan, Training, Update
 from compilepath.ops.fbgemm import fbgemm_backward, fbgemm_lookup
@@ -18,6 +19,7 @@ from compilepath.ops.hooks import relay_verdict, run_hooks
 from compilepath.ops.library import CHECKS
 from compilepath.ops.lookup import pool, weight_gradient
 from compilepath.ops.update import dense_gradients, squared_norm, update_tables
+from compilepath.optim.rules import SGD
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Value = Any  # an `fx.Proxy`: each operation on one adds a node
@@ -31,6 +33,7 @@ class _Parameter:
     grad: Value | None
     state: list[Value] = field(default_factory=list)
     total: Value | None = None  # the accumulated gradient
+    offset: int = 0  # of its coefficients
 
     @property
     def deferred(self) -> bool:
@@ -51,6 +54,9 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
     inputs = _new_inputs(graph, proxy)
     plan, coefficients = next(inputs), next(inputs)
     parameters = [_parameter(update, gradients, training, inputs, proxy) for update in structure.updates]
+    offset = 1
+    for each in sorted(parameters, key=lambda each: each.deferred):
+        each.offset, offset = offset, offset + each.update.coefficients
 
     if roles:
         roles.read_counts_from(next(inputs).node)
@@ -72,6 +78,10 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
         averaged = training.sharded.average(made_for.updated, [each.grad for each in parameters])
         for each, grad in zip(parameters, averaged):
             each.grad = grad
+    elif gradients.sound is None and all(each.dtype != torch.float64 for each in parameters):
+        descents = {p.grad.node: Descent(p.value.node, p.offset) for p in parameters if _only_descends(p, training)}
+        done = fuse_layer_steps(graph, descents, coefficients.node, gradients.outputs)
+        parameters = [each for each in parameters if each.value.node not in done]
 
     is_last = aten.select.int(coefficients, 0, 0) > 0 if training.accumulation.steps > 1 else None
     for each in parameters:
@@ -93,6 +103,11 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
     graph.output((*gradients.outputs, *returned, *kept))
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
     gradients.graph.recompile()
+
+
+def _only_descends(parameter: _Parameter, training: Training) -> bool:
+    is_altered = parameter.deferred and (training.max_grad_norm is not None or training.accumulation.steps > 1)
+    return parameter.update.rule == SGD() and not is_altered
 
 
 def _finish_backward(parameters: list[_Parameter], plan: Value, sound: Value, after: list[Value]) -> None:
@@ -168,12 +183,11 @@ def _clip(parameters: list[_Parameter], training: Training, rows_squared: Value 
 def _optimizer_writes(
     parameters: list[_Parameter], coefficients: Value, is_last: Value | None, scale: Value | None
 ) -> list[tuple[Value, Value]]:
-    writes, offset = [], 1
-    for each in sorted(parameters, key=lambda each: each.deferred):
+    writes = []
+    for each in parameters:
         if each.update.rule is None:
             continue
-        numbers = [aten.select.int(coefficients, 0, offset + index) for index in range(each.update.coefficients)]
-        offset += len(numbers)
+        numbers = [aten.select.int(coefficients, 0, each.offset + index) for index in range(each.update.coefficients)]
         grad = each.widened(each.grad)
         if each.deferred and scale is not None:
             grad = grad * scale

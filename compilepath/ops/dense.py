@@ -28,6 +28,12 @@ layer_gradients = define(
     dense.layer_gradients,
     _fake_layer_gradients,
 )
+train_layers = define(
+    "train_layers(Tensor grad, Tensor x, Tensor[] outputs, Tensor(a!)[] weights, Tensor(b!)[] biases, int[] relus, "
+    "Tensor coefficients, int[] offsets, bool wants_x, Tensor[] sound) -> Tensor",
+    dense.train_layers,
+    lambda grad, x, *rest: x.new_empty(x.shape if rest[-2] else 0),
+)
 
 
 class _Layers(torch.autograd.Function):

@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from compilepath._compat.autograd import skip_dispatcher
+
 CHECKS: list[Any] = []
 
 _library = torch.library.Library("compilepath", "DEF")
@@ -21,9 +23,11 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     name = _library.define(
         schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe)
     )
+    op = getattr(torch.ops.compilepath, name).default
+    skip_dispatcher(op, run)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compilepath::{name}", fake, lib=_library)
-    return getattr(torch.ops.compilepath, name).default
+    return op
 
 
 def define_check(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -10,6 +10,8 @@ from torch import Tensor
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.launch import address, run
 
+_UNUSED = (0, 0, 0, 0)
+
 
 def is_served() -> bool:
     """The tiles are shaped for x86's vector registers."""
@@ -29,7 +31,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     """A matrix whose rows are each contiguous."""
     if tensor.dim() != 2:
         tensor = tensor.reshape(-1, tensor.size(-1))
-    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride(1) == 1 or tensor.size(1) == 1 else tensor.contiguous()
 
 
 def layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], relus: Sequence[int]) -> list[Tensor]:
@@ -40,7 +42,7 @@ def layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     for weight, bias, relu in zip(weights, biases, relus):
         width, inputs = weight.shape
         outputs.append(x.new_empty((*outer, width)))
-        described.extend((weight.data_ptr(), address(bias), inputs, width, relu, outputs[-1].data_ptr(), 0, 0))
+        described.extend((weight.data_ptr(), address(bias), inputs, width, relu, outputs[-1].data_ptr(), *_UNUSED))
     kernel = _kernel("forward", 6)
     run(kernel, described.buffer_info()[0], len(weights), rows.data_ptr(), rows.size(0), rows.stride(0))
     return outputs
@@ -55,22 +57,61 @@ def layer_gradients(
     wanted: Sequence[int],
 ) -> list[Tensor]:
     """That of `x` if `wanted[0]`, then the weight's and the bias's for each layer that is wanted after it."""
-    rows, grad = _as_rows(x), _as_rows(grad)
-    weights, outputs = [each.contiguous() for each in weights], [each.contiguous() for each in outputs]
+    grads = [(x.new_empty(w.shape), x.new_empty(len(w))) if own else () for w, own in zip(weights, wanted[1:])]
+    targets = [(own[0].data_ptr(), own[1].data_ptr(), 0, 0) if own else _UNUSED for own in grads]
     x_grad = x.new_empty(x.shape) if wanted[0] else None
-    grads, described = [] if x_grad is None else [x_grad], array("q")
-    for index, weight in enumerate(weights):
+    _backward(grad, x, outputs, [each.contiguous() for each in weights], relus, targets, x_grad)
+    return [x_grad][: wanted[0]] + [each for own in grads for each in own]  # type: ignore[return-value]
+
+
+def train_layers(
+    grad: Tensor,
+    x: Tensor,
+    outputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    relus: Sequence[int],
+    coefficients: Tensor,
+    offsets: Sequence[int],
+    wants_x: bool,
+    sound: Sequence[Tensor],
+) -> Tensor:
+    """Gives contiguous layers a step of plain SGD, and returns the gradient of `x` or an empty tensor.
+
+    `offsets` says where each layer's weight and bias have their coefficients. A bias with -1 is not in `biases`.
+    """
+    if not all(sound):
+        return x.new_zeros(x.shape if wants_x else 0)
+    start, remaining = coefficients.data_ptr(), iter(biases)
+    targets = [
+        (weight.data_ptr(), next(remaining).data_ptr(), start + 4 * own, start + 4 * its_bias)
+        if its_bias >= 0
+        else (weight.data_ptr(), 0, start + 4 * own, 0)
+        for weight, own, its_bias in zip(weights, offsets[::2], offsets[1::2])
+    ]
+    x_grad = x.new_empty(x.shape if wants_x else 0)
+    _backward(grad, x, outputs, weights, relus, targets, x_grad if wants_x else None)
+    return x_grad
+
+
+def _backward(
+    grad: Tensor,
+    x: Tensor,
+    outputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    relus: Sequence[int],
+    targets: Sequence[tuple[int, ...]],
+    x_grad: Tensor | None,
+) -> None:
+    rows, grad, outputs, described = _as_rows(x), _as_rows(grad), [each.contiguous() for each in outputs], array("q")
+    for weight, relu, out, target in zip(weights, relus, (*outputs, None), targets):
         width, inputs = weight.shape
-        own = (x.new_empty((width, inputs)), x.new_empty(width)) if wanted[index + 1] else ()
-        out = outputs[index].data_ptr() if index < len(outputs) else 0
-        described.extend((weight.data_ptr(), 0, inputs, width, relus[index], out, *map(address, own or (None, None))))
-        grads += own
+        described.extend((weight.data_ptr(), 0, inputs, width, relu, address(out), *target))
     run(
         _kernel("backward", 9),
         *(described.buffer_info()[0], len(weights), rows.data_ptr(), rows.size(0), rows.stride(0)),
         *(grad.data_ptr(), grad.stride(0), address(x_grad)),
     )
-    return grads
 
 
 def _over_pairs(name: str, vectors: Tensor, first: Tensor, second: Tensor, *rest: int) -> None:

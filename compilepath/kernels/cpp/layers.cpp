@@ -1,11 +1,19 @@
 // A run of linear layers, each with or without a ReLU, in one parallel region for each pass.
 
+// The start of SGD's coefficients.
+struct Rate {
+  float sign, decay, rate;
+};
+
 // Unused addresses are null.
 struct Layer {
   const float *weight, *bias;
   int64_t inputs, outputs, relu;
   float *out, *weight_grad, *bias_grad;
+  const Rate *weight_rate, *bias_rate;  // with these, the gradients' addresses are the parameters', which take a step
 };
+
+INLINE float factor(const Rate* rate) { return rate ? -rate->sign * rate->rate : 1; }
 
 static int64_t threads_for(const Layer* layers, int64_t count, int64_t rows, int64_t threads) {
   int64_t products = 0;
@@ -13,13 +21,12 @@ static int64_t threads_for(const Layer* layers, int64_t count, int64_t rows, int
   return products < PARALLEL_PRODUCTS ? 1 : threads;
 }
 
-// Every thread of a region calls this. None returns before both products are whole.
-static void share(const Product& first, const Product& second, int64_t threads, bool& enough_memory) {
-  const Blocks a(first, threads), b(second, threads);
+// Every thread of a region calls this, and returns when no block is left to take.
+static void share(const Product& product, int64_t threads, bool& enough_memory) {
+  const Blocks blocks(product, threads);
   Room& room = own_room();
-#pragma omp for schedule(dynamic)
-  for (int64_t index = 0; index < a.count() + b.count(); ++index)
-    enough_memory &= index < a.count() ? a.multiply(index, room) : b.multiply(index - a.count(), room);
+#pragma omp for schedule(dynamic) nowait
+  for (int64_t index = 0; index < blocks.count(); ++index) enough_memory &= blocks.multiply(index, room);
 }
 
 EXPORT int64_t forward(const Layer* layers, int64_t count, const float* x, int64_t rows, int64_t x_stride,
@@ -32,7 +39,8 @@ EXPORT int64_t forward(const Layer* layers, int64_t count, const float* x, int64
     for (const Layer* layer = layers; layer < layers + count; ++layer) {
       share({rows, layer->outputs, layer->inputs, input, {layer->weight, layer->inputs, true}, layer->out,
              layer->outputs, layer->bias, (bool)layer->relu},
-            {}, threads, enough_memory);
+            threads, enough_memory);
+#pragma omp barrier
       input = {layer->out, layer->outputs};
     }
   }
@@ -48,7 +56,8 @@ EXPORT int64_t backward(const Layer* layers, int64_t count, const float* x, int6
   int64_t widest = 0;
   for (int64_t l = 0; l < count; ++l) widest = most(widest, padded(layers[l].outputs));
   static thread_local Scratch<float> memory;
-  float* grads = memory.reserve(2 * rows * widest);
+  // One gradient is written and one read, while slower threads still read the one before.
+  float* grads = memory.reserve(3 * rows * widest);
   if (!grads) return OUT_OF_MEMORY;
 
   bool enough_memory = true;
@@ -56,7 +65,7 @@ EXPORT int64_t backward(const Layer* layers, int64_t count, const float* x, int6
   {
     Matrix above = {grad, grad_stride};
     if (const Layer& top = layers[count - 1]; top.relu) {
-      float* gated = grads + count % 2 * rows * widest;
+      float* gated = grads + count % 3 * rows * widest;
       above = {gated, padded(top.outputs)};
 #pragma omp for
       for (int64_t i = 0; i < rows; ++i)
@@ -67,15 +76,22 @@ EXPORT int64_t backward(const Layer* layers, int64_t count, const float* x, int6
     }
     for (int64_t l = count - 1; l >= 0; --l) {
       const Layer& layer = layers[l];
-      float* below = l ? grads + l % 2 * rows * widest : x_grad;
+      float* below = l ? grads + l % 3 * rows * widest : x_grad;
       const int64_t below_stride = l ? padded(layer.inputs) : layer.inputs;
       const Matrix input = l ? Matrix{layers[l - 1].out, layer.inputs} : Matrix{x, x_stride};
       const float* gate = l && layers[l - 1].relu ? input.data : nullptr;
-      share({below ? rows : 0, layer.inputs, layer.outputs, above, {layer.weight, layer.inputs}, below, below_stride,
-             nullptr, false, gate},
-            {layer.weight_grad ? layer.outputs : 0, layer.inputs, rows, {above.data, above.stride, true}, input,
-             layer.weight_grad, layer.inputs, nullptr, false, nullptr, layer.bias_grad},
-            threads, enough_memory);
+      if (below) {
+        share({rows, layer.inputs, layer.outputs, above, {layer.weight, layer.inputs}, below, below_stride, nullptr,
+               false, gate},
+              threads, enough_memory);
+        // The weight may change after this.
+#pragma omp barrier
+      }
+      if (layer.weight_grad)
+        share({layer.outputs, layer.inputs, rows, {above.data, above.stride, true}, input, layer.weight_grad,
+               layer.inputs, nullptr, false, nullptr, layer.bias_grad, layer.weight_rate != nullptr,
+               factor(layer.weight_rate), factor(layer.bias_rate)},
+              threads, enough_memory);
       above = {below, below_stride};
     }
   }

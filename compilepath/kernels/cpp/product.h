@@ -52,6 +52,8 @@ struct Product {
   bool relu;
   const float* gate;  // of the output's shape, contiguous: zero the output wherever this is not positive
   float* row_sums;    // of `left`, which must be turned
+  bool adds;          // `out` and `row_sums` keep what they hold, and gain these multiples
+  float scale = 1, row_scale = 1;
 };
 
 template <int COLUMNS>
@@ -126,6 +128,7 @@ struct Tile {
   const float* gate;
   int64_t gate_stride;
   bool relu;
+  float scale;
 };
 
 template <int ROWS, bool STRIP>
@@ -135,10 +138,12 @@ static void multiply_tile(const Tile& t) {
   UNROLLED for (int i = 0; i < ROWS; ++i) {
     rows[i] = t.left + (STRIP ? i : i * t.left_stride);
     sums[i][0] = sums[i][1] = Floats{};
-    __builtin_prefetch(t.out + i * t.out_stride + PANEL - 1, 1);
-    __builtin_prefetch(t.out + i * t.out_stride, 1);
-    if (t.gate) __builtin_prefetch(t.gate + i * t.gate_stride);
   }
+  if (t.depth >= 32) UNROLLED for (int i = 0; i < ROWS; ++i) {
+      __builtin_prefetch(t.out + i * t.out_stride + PANEL - 1, 1);
+      __builtin_prefetch(t.out + i * t.out_stride, 1);
+      if (t.gate) __builtin_prefetch(t.gate + i * t.gate_stride);
+    }
   const float* panel = t.panel;
   _Pragma("GCC unroll 4") for (int64_t k = 0, depth = t.depth; k < depth; ++k, panel += PANEL) {
     const Floats low = load(panel), high = load(panel + LANES);
@@ -148,13 +153,14 @@ static void multiply_tile(const Tile& t) {
       sums[i][1] += factor * high;
     }
   }
-  UNROLLED for (int i = 0; i < ROWS; ++i) UNROLLED for (int half = 0; half < 2; ++half) {
-    Floats v = sums[i][half];
-    if (t.start) v += load(t.start + i * t.start_stride + half * LANES);
-    if (t.relu) v = v < 0 ? Floats{} : v;  // as in torch, a NaN goes through
-    if (t.gate) v = load(t.gate + i * t.gate_stride + half * LANES) <= 0 ? Floats{} : v;
-    store(t.out + i * t.out_stride + half * LANES, v);
-  }
+#define EACH_SUM UNROLLED for (int i = 0; i < ROWS; ++i) UNROLLED for (int half = 0; half < 2; ++half)
+  if (const float* start = t.start)
+    EACH_SUM sums[i][half] = sums[i][half] * t.scale + load(start + i * t.start_stride + half * LANES);
+  if (t.relu) EACH_SUM sums[i][half] = sums[i][half] < 0 ? Floats{} : sums[i][half];  // as in torch, a NaN goes through
+  if (t.gate) EACH_SUM sums[i][half] = load(t.gate + i * t.gate_stride + half * LANES) <= 0 ? Floats{} : sums[i][half];
+  float* out = t.out;
+  const int64_t stride = t.out_stride;
+  EACH_SUM store(out + i * stride + half * LANES, sums[i][half]);
 }
 
 typedef void Multiply(const Tile&);
@@ -171,7 +177,8 @@ static void multiply_narrow_tile(Multiply* multiply, const Tile& t, int64_t rows
     if (t.start) memcpy(out + i * PANEL, t.start + i * t.start_stride, columns * sizeof(float));
     if (t.gate) memcpy(gate + i * PANEL, t.gate + i * t.gate_stride, columns * sizeof(float));
   }
-  multiply({t.left, t.panel, t.left_stride, t.depth, out, PANEL, out, PANEL, t.gate ? gate : nullptr, PANEL, t.relu});
+  multiply({t.left, t.panel, t.left_stride, t.depth, out, PANEL, out, PANEL, t.gate ? gate : nullptr, PANEL, t.relu,
+            t.scale});
   for (int64_t i = 0; i < rows; ++i) memcpy(t.out + i * t.out_stride, out + i * PANEL, columns * sizeof(float));
 }
 
@@ -207,23 +214,24 @@ static void multiply_block(const Product& p, const Block& block, float* room) {
   const int64_t layers = most(1, (p.depth + DEPTH - 1) / DEPTH);
   for (int64_t layer = 0; layer < layers; ++layer) {
     const int64_t top = p.depth * layer / layers, depth = p.depth * (layer + 1) / layers - top;
-    const bool last = layer == layers - 1;
+    const bool adds = layer || p.adds, last = layer == layers - 1;
     pack<PANEL>(p.right, top, depth, block.first, block.end - block.first, packed);
     for (int64_t row = block.top; row < block.bottom; row += TILE_ROWS) {
       const int64_t rows = least(TILE_ROWS, block.bottom - row);
       if (p.left.turned) {
         const Eight sums = pack_strip(p, row, top, depth, strip);
         if (p.row_sums && block.first == 0)
-          for (int64_t i = 0; i < rows; ++i) p.row_sums[row + i] = sums[i] + (layer ? p.row_sums[row + i] : 0);
+          for (int64_t i = 0; i < rows; ++i)
+            p.row_sums[row + i] = sums[i] * p.row_scale + (adds ? p.row_sums[row + i] : 0);
       }
       const float* left = p.left.turned ? strip : p.left.data + row * p.left.stride + top;
       Multiply* multiply = MULTIPLY[p.left.turned][rows - 1];
       for (int64_t j = block.first; j < block.end; j += PANEL) {
         float* out = p.out + row * p.out_stride + j;
-        const float* start = layer ? out : p.bias ? p.bias + j : nullptr;
+        const float* start = adds ? out : p.bias ? p.bias + j : nullptr;
         const float* gate = last && p.gate ? p.gate + row * p.columns + j : nullptr;
         const Tile tile = {left, packed + (j - block.first) * depth, p.left.stride, depth, out, p.out_stride,
-                           start, layer ? p.out_stride : 0, gate, p.columns, last && p.relu};
+                           start, adds ? p.out_stride : 0, gate, p.columns, last && p.relu, p.scale};
         if (j + PANEL <= block.end) multiply(tile);
         else multiply_narrow_tile(multiply, tile, rows, block.end - j);
       }

@@ -70,7 +70,7 @@ static void find_turned_nonzeros(const Product& p, const Block& block, uint64_t*
         }
       for (int64_t i = row; i < least(row + 8, block.bottom); ++i) {
         bits[word * rows + i - block.top] = halves[0][i - read] | (uint64_t)halves[1][i - read] << 32;
-        if (row_sums) row_sums[i] = sums[i - read] + (word ? row_sums[i] : 0);
+        if (row_sums) row_sums[i] = sums[i - read] * p.row_scale + (word || p.adds ? row_sums[i] : 0);
       }
     }
   }
@@ -87,7 +87,8 @@ struct Band {
   int64_t out_stride;
   const float* gate;
   int64_t gate_stride;
-  bool relu;
+  bool relu, adds;
+  float scale;
   const float* upcoming;  // the part of `right` that is packed next, in lines `upcoming_stride` apart
   int64_t upcoming_stride;
 };
@@ -111,6 +112,7 @@ static void multiply_band(const Band& band) {
       const float factor = left[k * b.depth_step], *row = b.packed + k * BAND;
       UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] += factor * load(row + p * LANES);
     }
+    if (b.adds) UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = sums[p] * b.scale + load(out + p * LANES);
     if (b.relu) UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = sums[p] < 0 ? Floats{} : sums[p];
     if (b.gate)
       UNROLLED for (int p = 0; p < PIECES; ++p)
@@ -162,11 +164,13 @@ static bool multiply_sparse_block(const Product& p, const Block& block, Room& ro
     multiply({bits + word * rows, p.left.data + block.top * row_step + top * depth_step, packed, rows, row_step,
               depth_step, word ? sums : first_sums, word ? BAND : 0, finishes ? out : sums,
               finishes ? p.out_stride : BAND, finishes ? gate : nullptr, p.columns, word == words - 1 && p.relu,
-              upcoming, p.right.stride});
+              finishes && p.adds, p.scale, upcoming, p.right.stride});
   }
   for (int64_t i = 0; i < rows && !whole; ++i) {
     if (gate)
       for (int64_t j = 0; j < columns; ++j) sums[i * BAND + j] = gate[i * p.columns + j] <= 0 ? 0 : sums[i * BAND + j];
+    if (p.adds)
+      for (int64_t j = 0; j < columns; ++j) sums[i * BAND + j] = sums[i * BAND + j] * p.scale + out[i * p.out_stride + j];
     memcpy(out + i * p.out_stride, sums + i * BAND, columns * sizeof(float));
   }
   return true;
