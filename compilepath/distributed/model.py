@@ -155,7 +155,7 @@ class Sharded:
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None:
         self._require_in_step()
         for reducer in self._reducers:
-            (reducers.resume if under_ddp else reducers.suspend)(reducer)
+            (reducers.stand_by if under_ddp else reducers.suspend)(reducer)
         self._bypass_ddp(undo)
         for port in self._ports.values():
             port.managed, port.under_ddp = True, under_ddp

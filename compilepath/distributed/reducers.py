@@ -19,7 +19,21 @@ def suspend(wrapper: nn.Module) -> None:
     """Until it is next called with gradients on."""
     if wrapper not in _suspended:
         distributed.detach_reducer(wrapper)
+        _hide_buckets(wrapper)
         _suspended[wrapper] = wrapper.register_forward_pre_hook(resume)
+
+
+def stand_by(wrapper: nn.Module) -> None:
+    """Before a compiled forward pass whose gradients the wrapper will average."""
+    resume(wrapper)
+    _hide_buckets(wrapper)
+
+
+def _hide_buckets(wrapper: nn.Module) -> None:
+    """Dynamo fails to guard a parameter whose `.grad` is a view. An alias serves the reducer as well."""
+    for parameter in distributed.reduced_parameters(wrapper):
+        if parameter.grad is not None and not parameter.grad.requires_grad:
+            parameter.grad = parameter.grad.detach()
 
 
 def resume(wrapper: nn.Module, *_: Any) -> None:

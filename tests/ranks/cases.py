@@ -1,6 +1,5 @@
 """What every rank runs. test_sharded.py lists the cases."""
 
-import dataclasses
 import os
 import warnings
 from unittest import mock
@@ -32,7 +31,6 @@ from harness import (
 from support import CLOSE, ROWS, graphs_compiled
 from torch import nn
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, optim
-from torchrec.distributed.sharding_plan import row_wise
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -207,10 +205,12 @@ def weights_uneven_shards_accumulation_and_clipping():
     ranks = dist.get_world_size()
 
     def uneven(*arguments):
-        placed = row_wise(sizes_placement=([3, *[0] * (ranks - 2), ROWS - 3], "cpu"))(*arguments)
-        return dataclasses.replace(placed, compute_kernel="fused")
+        placed = ROW_WISE(*arguments)
+        for each, first, rows in zip(placed.sharding_spec.shards, (0, 3, 30), (3, 27, 10)):
+            each.shard_offsets[0], each.shard_sizes[0] = first, rows
+        return placed
 
-    specs = {"uneven": Spec("a", uneven), "first": Spec("bc", on(0), 4), "replica": Spec("d", REPLICATED)}
+    specs = {"uneven": Spec("ab", uneven), "split": Spec("bc", columns(2, 0)), "replica": Spec("d", REPLICATED)}
     pair = Pair(lambda: Ranker(specs, weighted=True), {"tables": specs}, accumulation_steps=2, max_grad_norm=0.1)
     for step, batch_of in enumerate([*steps(2, weighted=True), *steps(2, weighted=True, variable=True)]):
         outputs = [pair.reference(batch_of(rank)) for rank in range(ranks)]
@@ -245,7 +245,9 @@ def an_input_made_in_the_forward_pass_runs_unpipelined():
 class Chatty(Ranker):
     """One rank alone compiles again, and then breaks its graph."""
 
-    level = 0
+    def __init__(self, specs):
+        super().__init__(specs)
+        self.level = 0
 
     def embed(self, batch):
         if self.level == 2:
