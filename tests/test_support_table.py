@@ -1,5 +1,6 @@
 """Keeps docs/support.md and docs/adapters.md true."""
 
+import importlib
 import os
 import re
 import warnings
@@ -65,7 +66,7 @@ def test_the_example_adapter(tmp_path, monkeypatch):
     script = tmp_path / "looped.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "adapters.md").read_text(), re.DOTALL)))
     monkeypatch.syspath_prepend(tmp_path)
-    example = __import__("looped")
+    example = importlib.import_module("looped")
     example.install()
 
     def read(tables, batch):

@@ -1,6 +1,6 @@
 """TorchRec's sequences and jagged tensors. test_support_table.py has its modules and models, one by one."""
 
-import runpy
+import importlib
 from pathlib import Path
 
 import pytest
@@ -47,10 +47,11 @@ def test_sequences_splits_and_position_weights_under_inductor(route):
     assert_one_compilation()
 
 
-def test_the_target_attention_example():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "target_attention.py"))
-    pair = Pair(example["TargetAttention"], adagrad, close={"rtol": 1e-3, "atol": 1e-4})
-    pair.train([lambda seed=seed: example["make_batch"](seed, 5 + seed) for seed in range(5)])
+def test_the_target_attention_example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    example = importlib.import_module("target_attention")
+    pair = Pair(example.TargetAttention, adagrad, close={"rtol": 1e-3, "atol": 1e-4})
+    pair.train([lambda seed=seed: example.make_batch(seed, 5 + seed) for seed in range(5)])
     assert_one_compilation()
 
 
