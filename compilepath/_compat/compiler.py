@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from compilepath._compat.probe import require
 from compilepath._compat.old_inductor import for_every_size
+from compilepath._compat.probe import require
 
 if TYPE_CHECKING:
     _CustomGraphPass = object
