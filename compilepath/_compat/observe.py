@@ -82,7 +82,7 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
 
     def summarise_stack(original: Any, *args: Any, **kwargs: Any) -> Any:
         place, details = original(*args, **kwargs)
-        return type(place)(None, locate(current_stack())), details
+        return type(place)("", locate(current_stack())), details
 
     def make_context(original: Any, context: Any, *args: Any, **kwargs: Any) -> None:
         original(context, *args, **kwargs)
