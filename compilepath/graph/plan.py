@@ -57,8 +57,8 @@ class Update(NamedTuple):
     rule: Rule | None  # None: no optimizer has it, so its gradient is returned
     in_backward: bool
     coefficients: int
-    layouts: tuple[Any, ...]  # of the inputs that it adds
-    is_added: bool  # the parameter itself is the first of them
+    layouts: tuple[Any, ...]  # of the parameter, and the inputs that it adds
+    is_added: bool  # the parameter itself is the first of those inputs
     calls_hooks: bool
 
 
@@ -187,7 +187,8 @@ class Plan:
                 added.append(self._training.accumulation.buffer(parameter))
             coefficients = len(slot.rule.coefficients(slots.plain_numbers(slot.owner.group), 1))
         self.extra_inputs += added
-        layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in added)
+        described = [parameter, *added] if slot else added  # Dynamo's guards can miss an assignment to `.data`
+        layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in described)
         rule, in_backward = (slot.rule, slot.owner.in_backward) if slot else (None, False)
         return Update(position, is_table, rule, in_backward, coefficients, layouts, is_added, hooked)
 
