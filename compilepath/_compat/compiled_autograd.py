@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from compilepath._compat.probe import require
 
 if TYPE_CHECKING:
-    _Instance = object
+    _Instance = Any
 else:
     _Instance = require("torch._dynamo.compiled_autograd:AutogradCompilerInstance")
 

@@ -64,7 +64,7 @@ class Backward:
     def run(self, captured: Captured, inputs: Sequence[Any], reports: list[Report]) -> None:
         """`inputs` and `reports` are the forward pass's. Raises `Declined`."""
         self._running = (captured, inputs, reports)
-        sound = functools.reduce(torch.logical_and, [each.sound for each in reports] or [_SOUND])
+        sound = functools.reduce(torch.logical_and, [~each.cells.any() for each in reports] or [_SOUND])
         try:
             while not self._attempt(sound, captured):
                 pass
@@ -157,7 +157,7 @@ def _gradients(
         (positions[id(owner_of(arguments[placeholders.index(origin(node.all_input_nodes[0]))]).handle)], node)
         for node in calls_to(graph.graph, hand_over)
     ]
-    of_tables = [node.args[1] for _, node in lookups] + [
+    of_tables: list[Any] = [node.args[1] for _, node in lookups] + [
         node.args[2] for node in calls_to(graph.graph, fbgemm_backward)
     ]
     return Gradients(graph, fakes, list(results[:count]), grads, lookups, sound, [handle, *grads.values(), *of_tables])

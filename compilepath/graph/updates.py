@@ -30,7 +30,7 @@ class _Parameter:
     update: Update
     value: Value
     dtype: torch.dtype
-    grad: Value | None
+    grad: Value  # None for a table, until its lookups' gradients are in
     state: list[Value] = field(default_factory=list)
     total: Value | None = None  # the accumulated gradient
     offset: int = 0  # of its coefficients
@@ -50,7 +50,7 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
     """
     graph, structure = gradients.graph.graph, made_for.structure
     graph.erase_node(graph.output_node())
-    proxy = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
+    proxy: Any = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     inputs = _new_inputs(graph, proxy)
     plan, coefficients = next(inputs), next(inputs)
     parameters = [_parameter(update, gradients, training, inputs, proxy) for update in structure.updates]
@@ -97,10 +97,10 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
 
     # A gradient or an output may be a view of a parameter, so nothing is written until all are computed.
     unowned = [each.grad for each in parameters if each.update.rule is None]
-    returned = [(aten.clone.default(grad) if sound is None else torch.where(sound, grad, 0.0)).node for grad in unowned]
+    returned: list[Value] = [aten.clone.default(g) if sound is None else torch.where(sound, g, 0.0) for g in unowned]
     for old, new in writes:
         aten.copy_.default(old, new)
-    graph.output((*gradients.outputs, *returned, *kept))
+    graph.output((*gradients.outputs, *(each.node for each in returned), *kept))
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
     gradients.graph.recompile()
 
@@ -181,7 +181,7 @@ def _clip(parameters: list[_Parameter], training: Training, rows_squared: Value 
 
 
 def _optimizer_writes(
-    parameters: list[_Parameter], coefficients: Value, is_last: Value | None, scale: Value | None
+    parameters: list[_Parameter], coefficients: Value, is_last: Value, scale: Value | None
 ) -> list[tuple[Value, Value]]:
     writes = []
     for each in parameters:

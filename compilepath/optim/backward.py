@@ -121,7 +121,7 @@ class _Pass:
             left = [pair for received in by_device.values() for pair in self._train(received)]
         left += self.direct.values()
         if left:
-            torch.autograd.backward(*zip(*left))
+            torch.autograd.backward([table for table, _ in left], [grad for _, grad in left])
 
     def _train(self, received: list[_Received]) -> list[tuple[Tensor, Tensor]]:
         """Updates what can be fused. Returns the gradients that autograd must still deliver."""
@@ -138,7 +138,7 @@ class _Pass:
         for table in unfused:
             owed = [e for e in received if id(table) not in (e.delivered or ()) and id(table) in e.tables.uses]
             if owed:
-                left.append((table, *_gradients([table], owed)))
+                left.append((table, _gradients([table], owed)[0]))
         return left
 
 

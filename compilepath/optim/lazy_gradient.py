@@ -184,7 +184,7 @@ def _update_rows(optimizer: Optimizer, gradients: list[tuple[Tensor, _Contents]]
         first, tables = together[0][1], [table for table, _ in together]
         # Kept with the tables, because a plan refers to its optimizer and so could not be keyed by it weakly.
         home, key = first.called[0].origin(), (_Plan, id(optimizer), *map(id, tables))
-        plan = home and home.plans.get(key)
+        plan = home.plans.get(key) if home else None
         if plan is None or not plan.holds():
             plan = _Plan(optimizer, tables)
             if home:

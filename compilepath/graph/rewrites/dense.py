@@ -108,7 +108,7 @@ def _are_served(*nodes: fx.Node) -> bool:
             is_plain_fake(each) and each.dtype == torch.float32 and each.is_cpu and each.layout == torch.strided
             for each in map(_example, nodes)
         )
-        and getattr(torch.backends.mkldnn.matmul, "fp32_precision", "none") != "bf16"
+        and torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
         and is_served()
     )
 

@@ -42,7 +42,7 @@ def _span(piece: Any, dim: int) -> tuple[fx.Node, int, int] | None:
     """The tensor that the piece is a fixed slice of along `dim`, and its bounds."""
     if piece.target is operator.getitem and getattr(piece.args[0], "target", None) in ("split", torch.split):
         split, index = piece.args
-        given = dict(zip(("source", "sizes", "dim"), split.args), **split.kwargs)
+        given: Any = dict(zip(("source", "sizes", "dim"), split.args), **split.kwargs)
         sizes = given.get("sizes")
         if not isinstance(sizes, list | tuple) or not all(isinstance(each, int) for each in (*sizes, index)):
             return None
