@@ -28,6 +28,11 @@ class Report(NamedTuple):
     layout: Layout
     keys: tuple[str, ...]
 
+    @property
+    def sound(self) -> Tensor:
+        """On the device."""
+        return ~self.cells.any()
+
     def describe(self, cells: list[list[int]]) -> str | None:
         """From the cells, once they are on the host."""
         *of_features, of_batch = cells

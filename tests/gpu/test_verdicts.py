@@ -42,3 +42,16 @@ def test_late_verdicts_leave_eagers_state(device, mode, monkeypatch):
     twins.step.check()
     torch.testing.assert_close(twins.state(0), twins.state(1), rtol=1e-3, atol=1e-4, check_device=False)
     assert graphs_compiled() == 1
+
+
+def test_the_route_for_hooks_masks_a_bad_batch_too(device):
+    def build(device):
+        model = Plain().to(device)
+        model.head.weight.register_hook(lambda grad: grad / 2)
+        return model
+
+    twins, good = Twins(device, build), plain_batch(0)
+    twins.train([good])
+    twins.refuse(good._replace(ids=good.ids - ROWS), "step 2: feature 'input' has id -")
+    twins.train([plain_batch(1)], steady=True)
+    twins.check()
