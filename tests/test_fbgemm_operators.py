@@ -48,7 +48,7 @@ def samples():
         "batch_index_select_dim0": (torch.rand(20), ints(0, 1, 2, 0), [2, 2], [2, 3], [4, 4], True),
         "block_bucketize_sparse_features": (*bucketize, weights),
         "block_bucketize_sparse_features_2d_weights": (*bucketize, torch.rand(6, 2), 2),
-        "block_bucketize_sparse_features_inference": (*bucketize, weights),
+        "block_bucketize_sparse_features_inference": (*bucketize, weights, None, -1, None, True),
         "create_zch_buffer": (8, True, CPU),
         "expand_into_jagged_permute": (ints(1, 0), ints(0, 2, 6), ints(0, 4, 6), 6),
         "get_unique_indices": (ids, 8, True),

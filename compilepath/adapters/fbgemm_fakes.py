@@ -32,7 +32,17 @@ def _unique_with_inverse(ids: Tensor, _: int, counts: bool, inverse: bool = Fals
     return ids.new_empty(ids.shape), ids.new_empty(1, dtype=torch.int32), *optional
 
 
+def _bucketized(
+    lengths: Tensor, ids: Tensor, positions: bool, sequence: bool, _: Tensor, buckets: int, *optional: Any
+) -> tuple[Tensor | None, ...]:
+    weights, _, _, _, mapping = (*optional, *[None] * 5)[:5]
+    per_id = (ids.new_empty(ids.shape) if wanted else None for wanted in (positions, sequence, sequence and mapping))
+    new_weights = None if weights is None else weights.new_empty(weights.shape)
+    return lengths.new_empty(buckets * lengths.size(0)), ids.new_empty(ids.shape), new_weights, *per_id
+
+
 FAKES: dict[str, Callable[..., Any]] = {
+    "block_bucketize_sparse_features_inference": _bucketized,  # FBGEMM 1.6 has none
     "permute_pooled_embs_split": _same_shape,
     "permute_pooled_embs_auto_grad_split": _same_shape,
     "jagged_unique_indices": _jagged_unique_indices,
