@@ -24,7 +24,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.sparse.jagged_tensor import permute_multi_embedding
 
-from compilepath import SlowPathWarning
+from compilepath import SlowPathWarning, export
 from compilepath.testing import assert_export_round_trips
 
 MEAN = PoolingType.MEAN
@@ -118,6 +118,17 @@ def test_position_weights(kind):
     else:
         model = FeatureProcessedEmbeddingBagCollection(tables, PositionWeightedModuleCollection({"a": 8, "c": 9}))
     assert_exports(randomized(model), features())
+
+
+def test_position_weights_on_a_variable_batch_equal_the_expanded_batch():
+    """Eager fails on the variable batch itself."""
+    processors = {key: PositionWeightedModule(8) for key in KEYS}
+    model = randomized(FeatureProcessedEmbeddingBagCollection(bags(weighted=True), processors))
+    exported, batch = export(model, (jagged(5, variable=True),)), jagged(9, variable=True)
+    flat, inverse = exported.flatten(batch), dict(zip(*batch.inverse_indices()))
+    rows = [batch[key].to_dense()[bag] for key in KEYS for bag in inverse[key]]
+    expanded = KeyedJaggedTensor(list(KEYS), torch.cat(rows), lengths=torch.tensor([len(row) for row in rows]))
+    torch.testing.assert_close(exported.program.module()(*flat), model(expanded).values())
 
 
 @pytest.mark.parametrize("variable", [False, True])

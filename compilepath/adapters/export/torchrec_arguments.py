@@ -30,7 +30,7 @@ def _expect(name: str, value: Any, cls: type) -> None:
         raise InvalidBatchError(f"{name} must be a {cls.__name__}, not {type(value).__name__}")
 
 
-def _positions(owner: str, keys: Sequence[str], wanted: Sequence[str]) -> list[int]:
+def positions_in(owner: str, keys: Sequence[str], wanted: Sequence[str]) -> list[int]:
     positions = {key: position for position, key in enumerate(keys)}
     if len(positions) != len(keys):
         key, count = Counter(keys).most_common(1)[0]
@@ -96,7 +96,7 @@ class _KeyedJaggedForm(_JaggedForm):
 
     def __init__(self, name: str, example: Any) -> None:
         self.keys = tuple(example._keys)
-        _positions(name, self.keys, ())
+        positions_in(name, self.keys, ())
         super().__init__(name, example, self.keys)
         strides, inverse = example._stride_per_key_per_rank, inverse_of(example)
         self.ranks = None if strides is None else strides.size(-1)
@@ -113,7 +113,7 @@ class _KeyedJaggedForm(_JaggedForm):
         _expect(self.name, value, KeyedJaggedTensor)
         keys, strides, inverse = value._keys, value._stride_per_key_per_rank, inverse_of(value)
         in_order = tuple(keys) == self.keys
-        positions = [] if in_order else _positions(self.name, keys, self.keys)
+        positions = [] if in_order else positions_in(self.name, keys, self.keys)
         if (strides is not None and self.ranks is None) or (inverse is not None and self.inverse_keys is None):
             raise InvalidBatchError(
                 f"{self.name} has batch sizes per key or inverse_indices, but the exported example had none"
@@ -143,7 +143,7 @@ class _KeyedJaggedForm(_JaggedForm):
         if inverse is not None:
             if len(inverse[1]) != len(inverse[0]):
                 raise InvalidBatchError(f"inverse_indices has {len(inverse[1])} rows for {len(inverse[0])} keys")
-            return take(inverse[1], constant(_positions("inverse_indices", inverse[0], keys), inverse[1]))
+            return take(inverse[1], constant(positions_in("inverse_indices", inverse[0], keys), inverse[1]))
         if strides is not None:
             counts = strides.sum(1)
             forbid(counts != counts[0], "features differ in batch size, and there are no inverse_indices")

@@ -21,8 +21,9 @@ from compilepath.adapters.export.fbgemm_tables import current_weights, pooling
 from compilepath.adapters.export.scope import Patch, forbid
 from compilepath.adapters.export.segments import constant, take
 from compilepath.adapters.export.tables import PackedTables, Read
+from compilepath.adapters.export.torchrec_arguments import positions_in
 from compilepath.adapters.export.torchrec_jagged import Feature, inverse_of, is_as_built, regroup_keyed, segments_of
-from compilepath.errors import InvalidBatchError, warn_slow
+from compilepath.errors import warn_slow
 
 Original = Callable[..., Any]
 
@@ -33,16 +34,8 @@ class _Tables(PackedTables):
         self.features = [(key, table) for table, keys in enumerate(keys_per_table) for key in keys]
 
     def reads(self, features: Any) -> list[Read]:
-        positions = _positions(features.keys(), [key for key, _ in self.features], "the batch's keys")
+        positions = positions_in("the batch", features.keys(), [key for key, _ in self.features])
         return [Read(position, table) for position, (_, table) in zip(positions, self.features)]
-
-
-def _positions(keys: Sequence[str], wanted: Sequence[str], owner: str) -> list[int]:
-    positions = {key: position for position, key in enumerate(keys)}
-    for key in wanted:
-        if key not in positions:
-            raise InvalidBatchError(f"feature {key!r} is missing from {owner}")
-    return [positions[key] for key in wanted]
 
 
 def _are_plain(tables: Any, cls: Any) -> bool:
@@ -81,7 +74,7 @@ def _bags(original: Original, module: Any, features: Any) -> Any:
     inverse, rows = None if fused else inverse_of(features), None  # the fused collection never expands
     if inverse is not None:
         wanted = [key.split("@")[0] for key, _ in tables.features]
-        rows = take(inverse[1], constant(_positions(inverse[0], wanted, "inverse_indices"), inverse[1]))
+        rows = take(inverse[1], constant(positions_in("inverse_indices", inverse[0], wanted), inverse[1]))
     weights = features.weights() if module._is_weighted else None
     values = tables.pool(tables.reads(features), segments_of(features), features.values(), weights, rows)
     widths = module._length_per_key if fused else module._lengths_per_embedding
@@ -111,7 +104,7 @@ def _sequences(original: Original, module: Any, features: Any) -> Any:
 
 
 def _with_position_weights(features: Any, by_key: dict[str, Any]) -> Any:
-    """Keys without position weights get ones. As in TorchRec, the result has no inverse indices."""
+    """Keys without position weights get ones. Inverse indices stay, as they do in compiled training."""
     segments, keys = segments_of(features), features.keys()
     used = [key for key in keys if key in by_key]
     first_rows, filled = {}, 1
@@ -129,6 +122,7 @@ def _with_position_weights(features: Any, by_key: dict[str, Any]) -> Any:
         lengths=features.lengths(),
         stride=features.stride(),
         stride_per_key_per_rank=features._stride_per_key_per_rank,
+        inverse_indices=features._inverse_indices,
     )
 
 
