@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from compilepath import adapters
+from compilepath import adapters, distributed
 from compilepath.graph.forward import ForwardBackend
 from compilepath.graph.settings import Settings
 
@@ -21,3 +21,4 @@ compilepath.compilepath_kernels = "auto"  # type: ignore[attr-defined]
 
 # A backend is not called until tracing is over, so this is its only chance, even if the model is imported later.
 adapters.install(import_libraries=True)
+distributed.install()

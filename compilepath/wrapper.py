@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from compilepath.distributed import sharded_model
+from compilepath import distributed
 from compilepath.graph.entry import Entry
 from compilepath.graph.forward import ForwardBackend
 from compilepath.graph.settings import Settings
@@ -73,6 +73,8 @@ def eager_module(model: Any) -> Any:
 
 
 def _compile_function(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+    distributed.install()
+
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs) if torch.compiler.is_compiling() else entry(*args, **kwargs)
@@ -91,7 +93,8 @@ def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynam
 
 
 def _entry_for(model: nn.Module, settings: Settings, fullgraph: bool, dynamic: bool | None) -> Callable[..., Any]:
-    entry, sharded = Entry(model, ForwardBackend(settings), fullgraph, dynamic), sharded_model(model, settings.kernels)
+    entry = Entry(model, ForwardBackend(settings), fullgraph, dynamic)
+    sharded = distributed.sharded_model(model, settings.kernels)
     return entry if sharded is None else lambda *args, **kwargs: sharded.call(entry, args, kwargs)
 
 

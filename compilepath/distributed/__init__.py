@@ -1,5 +1,6 @@
 """Sharded models: the id exchange ahead of the graph, and the collectives inside it."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -38,6 +39,12 @@ class ShardedModel(Protocol):
         """Runs a compiled `module` whose backward pass the user runs."""
 
 
+def install() -> None:
+    """From then on, a sharded module in a trace is compiled, or runs TorchRec's code whole and says why."""
+    if sys.modules.get("torchrec") is not None:
+        importlib.import_module(f"{__name__}.lookup").install()
+
+
 def sharded_model(model: nn.Module, kernels: str = "auto") -> ShardedModel | None:
     """None unless the model is a `DistributedModelParallel`, or holds one."""
     library = sys.modules.get("torchrec.distributed.model_parallel")
@@ -48,4 +55,5 @@ def sharded_model(model: nn.Module, kernels: str = "auto") -> ShardedModel | Non
         return None
     from compilepath.distributed.model import Sharded
 
+    install()
     return Sharded(model, wrappers, kernels)

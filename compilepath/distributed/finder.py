@@ -61,11 +61,11 @@ def find_inputs(
 ) -> Found:
     finder, undo = _Finder(device), Snapshot()
     undo.add_data((args, kwargs))
-    undo.add_state(forward)
     modules = modules_outside(model, ports)
     for _, module in modules:
         # Instance dicts are put back too, which removes the stand-ins below.
         undo.add_state(vars(module), depth=1 if module in ports else _DEEPEST)
+    undo.add_state(forward)
     finder.register(args, Arguments("args"))
     finder.register(kwargs, Arguments("kwargs"))
     try:

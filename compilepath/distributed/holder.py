@@ -117,7 +117,7 @@ class Holder:
                 inputs[f"slots_{index}"], inputs[f"rows_{index}"] = upload(slots.reshape(-1, 3), device), carrier(size)
             begins[:, own], total = total + places, total + size
         if len(self._groups) > 1 or any(by_fbgemm):
-            inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes)
+            inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes).unsqueeze_(1)
         for rank, size in enumerate(sizes.sum(1).tolist()):
             inputs[f"to_{rank}"] = carrier(size)
         return {f"{self.prefix}_{name}": tensor for name, tensor in inputs.items() if tensor is not None}

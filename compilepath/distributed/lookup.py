@@ -15,10 +15,11 @@ from compilepath.adapters import shim
 from compilepath.adapters.torchrec_bags import NOT_JAGGED
 from compilepath.adapters.torchrec_batch import raw_bags, trace_keys, trace_samples
 from compilepath.adapters.traced import run_eagerly
-from compilepath.distributed.ops import arrived, arrived_size, exchange_ids, keep_turn, pick_rows, swap_rows
+from compilepath.distributed.ops import arrived, arrived_size, exchange_ids, keep_turn, swap_rows
 from compilepath.distributed.placement import fbgemm_module
 from compilepath.distributed.port import PortForm, Ports, attribute_for
 from compilepath.ops.lookup import pool
+from compilepath.ops.picks import pick_rows
 
 
 class _Ahead:
@@ -124,7 +125,7 @@ def _look_up(
         results.append(flat.view(count, form.unit))
     if not reorders:
         return results[0]
-    order = inputs.tensor(f"{prefix}_order", torch.int64, total)
+    order = inputs.tensor(f"{prefix}_order", torch.int64, total, 1)
     return pick_rows(results[0] if len(results) == 1 else torch.cat(results), order, 0, 1)
 
 
@@ -143,14 +144,14 @@ def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor, shared: int) -
     picks = inputs.tensor("picks", torch.int64, samples, form.picks_width)
     picked = pick_rows(rows, picks, shared, form.gradient_divisor)
     if count:
-        before, shares, after = picked.split(
-            [first, count * form.ranks, picked.size(1) - first - count * form.ranks], 1
-        )
-        summed = shares.unflatten(1, (form.ranks, count)).sum(1)
+        units = [first, *[count] * form.ranks, form.picks_width - first - count * form.ranks]
+        before, *shares, after = picked.split([each * unit for each in units], 1)
+        summed = sum(shares[1:], shares[0])
         if divides:
-            summed = summed / inputs.tensor("divisors", torch.float32, samples, count)[:, :, None]
+            divisors = inputs.tensor("divisors", torch.float32, samples, count)
+            summed = (summed.unflatten(1, (count, unit)) / divisors[:, :, None]).flatten(1)
         picked = torch.cat([each for each in (before, summed, after) if each.size(1)], 1)
-    values = picked.reshape(samples, picked.size(1) * unit).to(form.dtype)
+    values = picked.to(form.dtype)
     return KeyedTensor(keys=module._embedding_names, length_per_key=module._embedding_dims, values=values)
 
 
@@ -158,8 +159,7 @@ def _sequences(form: PortForm, inputs: Any, rows: Tensor, shared: int, features:
     count, raw = len(form.names), raw_bags(features, weighted=False)
     sizes = [inputs.size(f"picks_{index}") for index in range(count)]
     picks = [inputs.tensor(f"picks_{index}", torch.int64, size, form.picks_width) for index, size in enumerate(sizes)]
-    picked = pick_rows(rows, torch.cat(picks), shared, form.gradient_divisor)
-    values = picked.reshape(picked.size(0), form.widths[0]).to(form.dtype).split(sizes)
+    values = pick_rows(rows, torch.cat(picks), shared, form.gradient_divisor).to(form.dtype).split(sizes)
     lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(raw.lengths.dtype)
     sequences = {}
     for index, name in enumerate(form.names):

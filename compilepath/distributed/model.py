@@ -13,7 +13,7 @@ from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 from compilepath import adapters
 from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
-from compilepath.distributed import lookup, reducers
+from compilepath.distributed import reducers
 from compilepath.distributed.exchange import CallExchange
 from compilepath.distributed.finder import Found, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
@@ -26,6 +26,7 @@ from compilepath.errors import InvalidBatchError, warn_slow
 
 _WRAPPED = "_dmp_wrapped_module"
 _REMEMBERED_CALLS = 8
+_running: list[nn.Module] = []
 
 
 class Sharded:
@@ -43,7 +44,6 @@ class Sharded:
         device = torch.empty(0, device=self._wrapper.device).device
         self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
         adapters.install()
-        lookup.install()
         self._wrapped: Any = None
         self._found: dict[tuple[Any, bool], Found] = {}
         self._explained: set[str] = set()
@@ -52,7 +52,7 @@ class Sharded:
     def _read(self) -> None:
         """Not before the first call: `init_data_parallel` may come after compiling."""
         wrapped = children_of(self._wrapper)[_WRAPPED]
-        if wrapped is self._wrapped:
+        if wrapped is self._wrapped and all(port.is_current() for port in self._ports.values()):
             return
         self._inner = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         sharded = {module for module in self._inner.modules() if isinstance(module, ShardedModule)}
@@ -88,6 +88,8 @@ class Sharded:
         return CallExchange(self, forward, args, kwargs, under_ddp)
 
     def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(vars(each) is vars(self._wrapper) for each in _running):  # a step's loss_fn calls the compiled model
+            return self.module(*args, **kwargs)
         with self.start(self.module, args, kwargs, under_ddp=True):
             return distributed.run_in_place_of(self._reducers, lambda: compiled(*args, **kwargs))
 
@@ -119,7 +121,7 @@ class Sharded:
         if key in self._found and not again:
             return self._found[key]
         usable = [port for port in self._ports.values() if not port.obstacle]
-        if not usable:
+        if not usable and not self._checks:
             return Found([], [])
         with ExitStack() as undo:
             self._bypass_ddp(undo)
@@ -154,6 +156,7 @@ class Sharded:
 
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None:
         self._require_in_step()
+        self._read()
         for reducer in self._reducers:
             (reducers.stand_by if under_ddp else reducers.suspend)(reducer)
         self._bypass_ddp(undo)
@@ -167,6 +170,8 @@ class Sharded:
         children = children_of(self._wrapper)
         undo.callback(children.__setitem__, _WRAPPED, children[_WRAPPED])
         children[_WRAPPED] = self._inner
+        _running.append(self._wrapper)
+        undo.callback(_running.remove, self._wrapper)
 
     def note_failure(self, error: BaseException) -> None:
         if self.ranks.count > 1 and not getattr(error, "on_every_rank", False):

@@ -1,8 +1,6 @@
-"""The operators of a sharded lookup."""
+"""The operators through which a graph talks to other ranks."""
 
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 from weakref import finalize
 
@@ -14,7 +12,6 @@ from compilepath._compat.shapes import new_size
 from compilepath.distributed.port import Port
 from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
 from compilepath.errors import InvalidBatchError
-from compilepath.kernels.cpp import build
 from compilepath.ops.library import define, define_check, define_composite
 from compilepath.sparse.batch import RawBags
 from compilepath.sparse.keys import KeyOrder
@@ -37,48 +34,6 @@ swap_rows = define_composite(
     "swap_rows(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor", _SwapRows.apply
 )
 
-
-@functools.cache
-def _add_rows_kernel() -> Callable[..., int]:
-    return build.entry_point(build.load(build.render(("add_rows.cpp",), {})), "add_rows", 9)
-
-
-def _add_rows(values: Tensor, picks: Tensor, rows: int, shared: int, sharers: int) -> Tensor:
-    values, picks, width = values.contiguous(), picks.contiguous(), values.size(-1)
-    if not values.is_cpu:
-        out = values.new_zeros(rows, width).index_put_((picks,), values, accumulate=True)
-        out[:shared] /= sharers
-        return out
-    out = values.new_empty(rows, width)
-    arguments = (out.data_ptr(), rows, width, picks.data_ptr(), picks.numel(), values.data_ptr())
-    _add_rows_kernel()(*arguments, shared, sharers, torch.get_num_threads())
-    return out
-
-
-# Inductor would add these atomically, which is slow and gives sums that differ from run to run.
-add_rows = define(
-    "add_rows(Tensor values, Tensor picks, SymInt rows, SymInt shared, int sharers) -> Tensor",
-    _add_rows,
-    lambda values, picks, rows, *_: values.new_empty(rows, values.size(-1)),
-)
-
-
-class _PickRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, picks: Tensor, shared: int, sharers: int) -> Tensor:
-        ctx.save_for_backward(picks)
-        ctx.sizes = rows.size(0), shared, sharers
-        return torch.embedding(rows, picks)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        return add_rows(grad.float(), *ctx.saved_tensors, *ctx.sizes), None, None, None
-
-
-# The gradient of the first `shared` rows is divided by `sharers`, as TorchRec divides a shard's by the number of ranks.
-pick_rows = define_composite(
-    "pick_rows(Tensor rows, Tensor picks, SymInt shared, int sharers) -> Tensor", _PickRows.apply
-)
 
 # The rest serves a collection whose input is not known ahead of the graph.
 

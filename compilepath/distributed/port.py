@@ -51,6 +51,7 @@ class Port:
         self.attribute = attribute_for(self.number)
         self.by_number[self.number] = self
         self.obstacle, self.explained = "", False
+        self._lookups = list(getattr(module, "_lookups", ()))
         # Set for the length of a call, by whatever averages the replicated gradients of that call.
         self.managed, self.under_ddp = False, False
         self.holders: dict[str, Holder] = {}
@@ -58,6 +59,11 @@ class Port:
             self._read(module, choice)
         except Unfusable as obstacle:
             self.obstacle = str(obstacle)
+
+    @untraced
+    def is_current(self) -> bool:
+        """False after `reshard`."""
+        return self._lookups == list(getattr(self.module(), "_lookups", ()))
 
     def _read(self, module: Any, choice: str) -> None:
         placement = self.placement = read_placement(module)
@@ -125,7 +131,7 @@ class Ports:
 
     @untraced
     def __getitem__(self, choice: str) -> Port:
-        if choice not in self._by_choice:
+        if choice not in self._by_choice or not self._by_choice[choice].is_current():
             with torch.inference_mode(False):
                 self._by_choice[choice] = Port(self._module(), choice)
         return self._by_choice[choice]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 _DEEPEST = 8
 _LARGEST_COPY = 2**26  # bytes; a larger buffer is a table, which a forward pass only reads
+_ALL_COPIES = 2**29  # a function may close over a whole data set
 
 
 def members(value: Any) -> dict[tuple[Any, bool], Any]:
@@ -27,6 +28,7 @@ def members(value: Any) -> dict[tuple[Any, bool], Any]:
 class Snapshot:
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._bytes = 0
         self._members: dict[int, tuple[Any, dict[tuple[Any, bool], Any]]] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
 
@@ -56,7 +58,10 @@ class Snapshot:
 
     def _add_tensor(self, tensor: Tensor) -> None:
         plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
-        if plain and not tensor.is_nested and id(tensor) not in self._tensors and tensor.nbytes <= _LARGEST_COPY:
+        if not plain or tensor.is_nested or id(tensor) in self._tensors:
+            return
+        if tensor.nbytes <= min(_LARGEST_COPY, _ALL_COPIES - self._bytes):
+            self._bytes += tensor.nbytes
             self._tensors[id(tensor)] = (tensor, tensor.detach().clone())
 
     def is_unchanged(self, value: Any, depth: int = _DEEPEST) -> bool:

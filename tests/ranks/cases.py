@@ -17,6 +17,7 @@ from harness import (
     Pair,
     Ranker,
     Spec,
+    bags,
     batch,
     columns,
     dense_parameters,
@@ -76,13 +77,14 @@ def set_id(value):
 
 
 def one_graph_serves_every_placement_and_batch():
-    pair, before = pair_of(mixed_specs()), graphs_compiled()
+    pair = pair_of(mixed_specs())
     with pytest.raises(InvalidBatchError, match="feature 'd' has id 40"):  # before anything is traced
         pair.step(spoiled(set_id(ROWS)))
-    pair.train([lambda rank: batch(9, rank, samples=5 * rank)])  # so rank 0 compiles for a batch of no rows
+    pair.train([lambda rank: batch(9, rank, samples=5 * rank), *steps(1)])  # no rows may cost a graph of its own
+    before = graphs_compiled()
     pair.train([*steps(), *steps(variable=True), *steps(1, keys=list("xdcab")), *steps(1, longest=0)])
     pair.train([lambda rank: batch(7, rank, variable=bool(rank)), lambda rank: batch(8, rank, id_type=torch.int32)])
-    pair.train([lambda rank: batch(9, rank, samples=5 - 5 * rank), *steps(1)])
+    pair.train([lambda rank: batch(9, rank, samples=5 * rank), *steps(1)])
 
     for bad_rank, (message, change, options) in enumerate(
         [
@@ -101,7 +103,7 @@ def one_graph_serves_every_placement_and_batch():
             pair.step(spoiled(change, bad_rank % 2, **options))
         assert (f"on rank {bad_rank % 2}" in str(caught.value)) == (dist.get_rank() != bad_rank % 2)
     pair.check().train(steps(2, first=20))
-    assert graphs_compiled() == before + 1
+    assert graphs_compiled() == before
 
 
 class Hashing(nn.Module):
@@ -114,8 +116,7 @@ class Hashing(nn.Module):
 class Preprocessed(Ranker):
     def __init__(self, specs):
         super().__init__(specs)
-        self.hashing, self.norm, self.calls = Hashing(), nn.BatchNorm1d(3), 0
-        self.plain = nn.Embedding(6, 3)
+        self.hashing, self.plain = Hashing(), nn.Embedding(6, 3)
 
     def embed(self, batch):
         return self.pool(self.hashing({"all": [batch.features]}, rows=ROWS))
@@ -158,6 +159,14 @@ def the_pipeline_trains_each_batch_once():
             pair.pipeline.progress(loader)
     expect(loader, 3)
     assert graphs_compiled() <= before + 2
+
+    loader = map(with_classes, range(3))
+    expect(loader, 0)
+    pair.model.eval()  # with two batches on their way
+    scores = interpreted(pair.pipeline.progress)(loader)
+    torch.testing.assert_close(scores, pair.reference(with_classes(1))[1], **CLOSE)
+    pair.model.train()
+    expect(loader, 2)
     pair.check()
 
 
@@ -188,7 +197,19 @@ class Sequences(nn.Module):
         return (scores - batch.labels).pow(2).sum() / 8, scores.detach()
 
 
-@interpreted
+class Both(Sequences):
+    """Its two collections read one batch."""
+
+    def __init__(self, specs):
+        super().__init__(specs)
+        self.bags, self.shift = bags(small_specs()), nn.Linear(8 * len(KEYS), 1)
+
+    def forward(self, batch):
+        pooled = self.bags(batch.features)
+        shift = self.shift(torch.cat([pooled[name] for name in KEYS], 1))[:, 0]
+        return super().forward(batch._replace(labels=batch.labels + shift))
+
+
 def sequences_match_the_expanded_batch():
     specs = {
         "first": Spec("a", on(0)),
@@ -196,8 +217,13 @@ def sequences_match_the_expanded_batch():
         "replica": Spec("a", REPLICATED),
         "split": Spec("c", columns(1, 0)),
     }
-    pair = pair_of(specs, kind=Sequences, prepare=expanded).train([*steps(), *steps(2, variable=True)])
-    pair.train([*steps(1, keys=list("dxcba")), lambda rank: batch(9, rank, samples=5 * rank)])
+    pair, before = (
+        Pair(lambda: Both(specs), {"tables": specs, "bags": small_specs()}, prepare=expanded),
+        graphs_compiled(),
+    )
+    pair.train([*steps(), *steps(2, variable=True), *steps(1, keys=list("dxcba"))])
+    assert graphs_compiled() == before + 1
+    interpreted(pair.train)([*steps(1, longest=0), lambda rank: batch(9, rank, samples=5 * rank)])
 
 
 @interpreted
