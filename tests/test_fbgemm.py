@@ -83,7 +83,10 @@ def test_bounds_check_modes(kernels):
     pair = Pair(lambda: Model(split_tables(bounds_check_mode=BoundsCheckMode.FATAL)), kernels=kernels)
     with pytest.raises(compilepath.InvalidBatchError, match=f"id {ROWS}"):
         pair.step(*bad())
-    pair.train([inputs(2)])
+    ids, offsets, *rest = inputs(2, ranks=1)
+    pair.step(ids.int(), offsets.int(), *rest)
+    loop_step(pair.reference, pair.reference_optimizer, ids, offsets, *rest)
+    pair.check()
 
 
 @pytest.mark.usefixtures("without_inductor")

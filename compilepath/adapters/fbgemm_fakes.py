@@ -35,7 +35,8 @@ def _unique_with_inverse(ids: Tensor, _: int, counts: bool, inverse: bool = Fals
 def _bucketized(
     lengths: Tensor, ids: Tensor, positions: bool, sequence: bool, _: Tensor, buckets: int, *optional: Any
 ) -> tuple[Tensor | None, ...]:
-    weights, _, _, _, mapping = (*optional, *[None] * 5)[:5]
+    given = dict(enumerate(optional))
+    weights, mapping = given.get(0), given.get(4)
     per_id = (ids.new_empty(ids.shape) if wanted else None for wanted in (positions, sequence, sequence and mapping))
     new_weights = None if weights is None else weights.new_empty(weights.shape)
     return lengths.new_empty(buckets * lengths.size(0)), ids.new_empty(ids.shape), new_weights, *per_id

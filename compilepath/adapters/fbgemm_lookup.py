@@ -129,7 +129,8 @@ class SplitLookup(_FlatLookup):
     ) -> Tensor:
         sizes = None if bags_per_key is None else bags_per_key.tolist()
         # The backward node keeps the batch, and a graph reuses its buffers. Not `module(...)`: hooks have run.
-        batch = (ids.clone(), offsets.clone(), weights, wanted, sizes)
+        # With int32 ids and a variable batch, FBGEMM's CPU kernel corrupts the heap.
+        batch = (ids.to(torch.int64, copy=True), offsets.clone(), weights, wanted, sizes)
         module: Any = self.module()
         # The module's own mode has had its say, and checking again in that mode would reset its count of warnings.
         mode, module.bounds_check_mode_int = module.bounds_check_mode_int, BoundsCheckMode.IGNORE.value

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -46,7 +46,7 @@ def _findings(path: str, module: nn.Module, kernels: str) -> Iterator[Finding]:
 
 def _finding(path: str, module: nn.Module, kernels: str) -> Finding | None:
     name = type(module).__name__
-    base = next((cls for cls in type(module).__mro__ if cls in _PLAIN or cls in REDIRECTED), None)
+    base: Any = next((cls for cls in type(module).__mro__ if cls in _PLAIN or cls in REDIRECTED), None)
     if base is None:
         if any(_is_embedding_class(cls) for cls in type(module).__mro__):
             return Finding(path, module, Standing.STRANGER, f"{name} has no adapter, so its own forward runs", None)

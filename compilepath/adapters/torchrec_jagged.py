@@ -59,7 +59,7 @@ def select_keys(features: Any, indices: Sequence[int]) -> KeyedJaggedTensor:
         at = _positions(starts[first_bags], chosen, ids.size(0) if reorders else None, f"ids[{name}]")
         ids, weights = ids[at], None if weights is None else weights[at]
         if bags_per_key is None:
-            bags = len(keys) * _stride(None, features)
+            bags: int | None = len(keys) * _stride(None, features)
         else:
             bags, bags_per_key = lengths.size(0) if reorders else None, bags_per_key[list(indices)]
         lengths = lengths[_positions(first_bags, chosen, bags, f"bags[{name}]")]

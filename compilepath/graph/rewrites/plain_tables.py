@@ -47,8 +47,8 @@ def _aliases(placeholder: fx.Node) -> Iterator[fx.Node]:
     yield placeholder
     for user in placeholder.users:
         if user.target is CHECKPOINT:
-            region: Any = user.args[0]
-            inner = user.graph.owning_module.get_submodule(region.target).graph.find_nodes(op="placeholder")
+            region = getattr(user.graph.owning_module, str(user.all_input_nodes[0].target))
+            inner = region.graph.find_nodes(op="placeholder")
             for given, alias in zip(user.args[1:], inner):
                 if given is placeholder:
                     yield from _aliases(alias)
