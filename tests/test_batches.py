@@ -68,6 +68,9 @@ FAULTS = {
     "'c' is missing from the keys of inverse": lambda f: {"inverse_indices": (["a", "b"], f.inverse_indices()[1][:2])},
     "'b' has .* no inverse_indices": lambda f: {"inverse_indices": None},
     "stride_per_key_per_rank sums to": lambda f: {"stride_per_key_per_rank": [[1], [1], [1]]},
+    "'a' has a negative stride": lambda f: {
+        "stride_per_key_per_rank": [[n + 1, -1] for (n,) in f.stride_per_key_per_rank()]
+    },
 }
 
 

@@ -101,9 +101,9 @@ def bag_counts(order: KeyOrder, raw: RawBags) -> list[int]:
     if raw.bags_per_key is None:
         return [bags // max(len(order.keys), 1)] * len(order.keys)
     counts = raw.bags_per_key.sum(1).tolist()
-    for key, count in zip(order.keys, counts):
-        if count < 0:
-            raise InvalidBatchError(f"feature {key!r} has a negative stride_per_key_per_rank, {count}")
+    for key, by_rank in zip(order.keys, raw.bags_per_key.tolist()):
+        if min(by_rank, default=0) < 0:
+            raise InvalidBatchError(f"feature {key!r} has a negative stride_per_key_per_rank, {min(by_rank)}")
     if sum(counts) != bags:
         raise InvalidBatchError(
             f"stride_per_key_per_rank sums to {sum(counts)}, but there are {bags} lengths ({listed(order.keys)})"

@@ -28,11 +28,12 @@ static bool find_starts(const T* lengths, int64_t bags, int64_t ids, int64_t* st
 }
 
 static bool find_first_bags(const int64_t* bags_per_key, int64_t ranks, int64_t keys, int64_t bags, int64_t* first) {
+  if (!all_below(bags_per_key, keys * ranks, bags + 1)) return false;
   first[0] = 0;
   for (int64_t key = 0; key < keys; ++key) {
     int64_t count = bags_per_key ? 0 : bags / keys;
     for (int64_t rank = 0; rank < ranks; ++rank) count += bags_per_key[key * ranks + rank];
-    if (count < 0 || count > bags) return false;
+    if (count > bags) return false;
     first[key + 1] = first[key] + count;
   }
   return first[keys] == bags;
