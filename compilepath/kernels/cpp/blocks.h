@@ -27,7 +27,7 @@ struct Blocks {
     const int64_t i = index / across, j = index % across;
     const Block block = {tiles * i / down * TILE_ROWS, least(product.rows, tiles * (i + 1) / down * TILE_ROWS),
                          units * j / across * unit, least(product.columns, units * (j + 1) / across * unit)};
-    if (sparse) return multiply_sparse_block(product, block, room);
+    if (sparse && block.end - block.first >= LANES) return multiply_sparse_block(product, block, room);
     float* floats = room.floats.reserve(ROOM_TO_PACK);
     if (floats) multiply_block(product, block, floats);
     return floats;

@@ -3,8 +3,7 @@
 // A word has a bit for each nonzero among 64 steps of depth. The matching rows of `right` lie in the first cache,
 // from which a core can load as fast as it multiplies.
 
-constexpr int MOST_PIECES = 8;
-constexpr int64_t BAND = MOST_PIECES * LANES, WORD = 64;
+constexpr int64_t BAND = 8 * LANES, WORD = 64;
 
 INLINE uint64_t nonzero_bits(Eight v) {
 #ifdef __AVX__
@@ -16,7 +15,7 @@ INLINE uint64_t nonzero_bits(Eight v) {
 #endif
 }
 
-// From a sample. With a quarter zeros the two kinds of product took equally long.
+// From a sample. With half zeros, skipping them measured 1.4 times as fast.
 static bool has_many_zeros(const Product& p) {
   if (least(p.rows, p.depth) < 16 || p.columns < BAND * 3 / 4) return false;
   const int64_t lines = p.left.turned ? p.depth : p.rows, length = least(p.left.turned ? p.rows : p.depth, 64) / 8 * 8;
@@ -80,7 +79,7 @@ static void find_turned_nonzeros(const Product& p, const Block& block, uint64_t*
 struct Band {
   const uint64_t* bits;
   const float *left, *packed;
-  int64_t rows, row_step, depth_step;
+  int64_t rows, columns, row_step, depth_step;
   const float* start;
   int64_t start_stride;
   float* out;
@@ -93,33 +92,41 @@ struct Band {
   int64_t upcoming_stride;
 };
 
+template <int FOR_WRITING = 0, int LOCALITY = 3>
+INLINE void prefetch_word(const float* from) {
+  UNROLLED for (int at = 0; at < WORD; at += 16) __builtin_prefetch(from + at, FOR_WRITING, LOCALITY);
+}
+
+// The last two pieces overlap those before them as far as the columns require, so no access needs a mask.
 template <int PIECES>
 static void multiply_band(const Band& band) {
   const Band b = band;
+  int64_t at[PIECES];
+  UNROLLED for (int p = 0; p < PIECES; ++p) at[p] = p < PIECES - 2 ? p * LANES : least(p * LANES, b.columns - LANES);
+#define EACH_PIECE UNROLLED for (int p = 0; p < PIECES; ++p)
   for (int64_t i = 0; i < b.rows; ++i) {
     const float* left = b.left + i * b.row_step;
     float* out = b.out + i * b.out_stride;
     Floats sums[PIECES];
-    UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = load(b.start + i * b.start_stride + p * LANES);
-    UNROLLED for (int at = 0; at < WORD; at += 16) {
-      if (i < WORD) __builtin_prefetch(b.upcoming + i * b.upcoming_stride + at, 0, 2);
-      if (b.depth_step == 1) __builtin_prefetch(left + 2 * b.row_step + at);
-      if (b.gate) __builtin_prefetch(b.gate + (i + 2) * b.gate_stride + at);
-      __builtin_prefetch(out + 3 * b.out_stride + at, 1);
-    }
+    EACH_PIECE sums[p] = load(b.start + i * b.start_stride + at[p]);
+    if (i < WORD) prefetch_word<0, 2>(b.upcoming + i * b.upcoming_stride);
+    if (b.depth_step == 1) prefetch_word(left + 2 * b.row_step);
+    if (b.gate) prefetch_word(b.gate + (i + 2) * b.gate_stride);
+    prefetch_word<1>(out + 3 * b.out_stride);
     for (uint64_t bits = b.bits[i]; bits; bits &= bits - 1) {
       const int64_t k = __builtin_ctzll(bits);
       const float factor = left[k * b.depth_step], *row = b.packed + k * BAND;
-      UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] += factor * load(row + p * LANES);
+      EACH_PIECE sums[p] += factor * load(row + at[p]);
     }
-    if (b.adds) UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = sums[p] * b.scale + load(out + p * LANES);
-    if (b.relu) UNROLLED for (int p = 0; p < PIECES; ++p) sums[p] = sums[p] < 0 ? Floats{} : sums[p];
-    if (b.gate)
-      UNROLLED for (int p = 0; p < PIECES; ++p)
-        sums[p] = load(b.gate + i * b.gate_stride + p * LANES) <= 0 ? Floats{} : sums[p];
-    UNROLLED for (int p = 0; p < PIECES; ++p) store(out + p * LANES, sums[p]);
+    if (b.adds) EACH_PIECE sums[p] = sums[p] * b.scale + load(out + at[p]);
+    if (b.relu) EACH_PIECE sums[p] = sums[p] < 0 ? Floats{} : sums[p];
+    if (b.gate) EACH_PIECE sums[p] = load(b.gate + i * b.gate_stride + at[p]) <= 0 ? Floats{} : sums[p];
+    EACH_PIECE store(out + at[p], sums[p]);
   }
 }
+
+static void (*const MULTIPLY_BAND[])(const Band&) = {multiply_band<2>, multiply_band<4>, multiply_band<6>,
+                                                     multiply_band<8>};
 
 // A thread's working memory. It keeps the bits of the rows that it multiplied last.
 struct Room {
@@ -131,7 +138,7 @@ struct Room {
 
 constexpr int64_t MOST_ROWS = 128 * TILE_ROWS;  // of a block
 
-// The block has at most BAND columns. False when memory has run out.
+// The block has from LANES to BAND columns. False when memory has run out.
 static bool multiply_sparse_block(const Product& p, const Block& block, Room& room) {
   const int64_t rows = block.bottom - block.top, columns = block.end - block.first, words = word_count(p);
   float* packed = room.floats.reserve((WORD + 1 + MOST_ROWS) * BAND);
@@ -147,31 +154,19 @@ static bool multiply_sparse_block(const Product& p, const Block& block, Room& ro
   memset(first_sums, 0, BAND * sizeof(float));
   if (p.bias) memcpy(first_sums, p.bias + block.first, columns * sizeof(float));
 
-  const int pieces = columns <= BAND / 2 ? MOST_PIECES / 2 : columns <= BAND * 3 / 4 ? MOST_PIECES * 3 / 4 : MOST_PIECES;
-  const auto multiply = pieces == MOST_PIECES ? multiply_band<MOST_PIECES>
-                        : pieces == MOST_PIECES / 2 ? multiply_band<MOST_PIECES / 2>
-                                                    : multiply_band<MOST_PIECES * 3 / 4>;
-  const bool whole = columns == pieces * LANES;
   const int64_t row_step = p.left.turned ? 1 : p.left.stride, depth_step = p.left.turned ? p.left.stride : 1;
   float* out = p.out + block.top * p.out_stride + block.first;
   const float* gate = p.gate ? p.gate + block.top * p.columns + block.first : nullptr;
   for (int64_t word = 0; word < words; ++word) {
     const int64_t top = word_start(p, word, words), end = word_start(p, word + 1, words);
-    const bool finishes = word == words - 1 && whole;
+    const bool last = word == words - 1;
     pack<BAND>(p.right, top, end - top, block.first, columns, packed);
     const float* upcoming = p.right.turned ? p.right.data + block.first * p.right.stride + end
                                            : p.right.data + end * p.right.stride + block.first;
-    multiply({bits + word * rows, p.left.data + block.top * row_step + top * depth_step, packed, rows, row_step,
-              depth_step, word ? sums : first_sums, word ? BAND : 0, finishes ? out : sums,
-              finishes ? p.out_stride : BAND, finishes ? gate : nullptr, p.columns, word == words - 1 && p.relu,
-              finishes && p.adds, p.scale, upcoming, p.right.stride});
-  }
-  for (int64_t i = 0; i < rows && !whole; ++i) {
-    if (gate)
-      for (int64_t j = 0; j < columns; ++j) sums[i * BAND + j] = gate[i * p.columns + j] <= 0 ? 0 : sums[i * BAND + j];
-    if (p.adds)
-      for (int64_t j = 0; j < columns; ++j) sums[i * BAND + j] = sums[i * BAND + j] * p.scale + out[i * p.out_stride + j];
-    memcpy(out + i * p.out_stride, sums + i * BAND, columns * sizeof(float));
+    MULTIPLY_BAND[(columns - 1) / (2 * LANES)](
+        {bits + word * rows, p.left.data + block.top * row_step + top * depth_step, packed, rows, columns, row_step,
+         depth_step, word ? sums : first_sums, word ? BAND : 0, last ? out : sums, last ? p.out_stride : BAND,
+         last ? gate : nullptr, p.columns, last && p.relu, last && p.adds, p.scale, upcoming, p.right.stride});
   }
   return true;
 }
