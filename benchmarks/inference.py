@@ -103,13 +103,14 @@ def added_memory() -> Iterator[list[int]]:
 
 
 def measure_tracing() -> None:
-    """Export time and symbols by the number of features. The first export pays for imports, so it is run twice."""
-    for count in (8, 8, 400):
+    """Export time and symbols by the number of features."""
+    for count in (2, 8, 400):
         w = replace(WORKLOADS["ranking"], features=count, rows=100)
         model, example = Scorer(build_model(w)), request(w, 0, 16)
         start = time.perf_counter()
         symbols = len(compilepath.export(model, example).program.range_constraints)
-        print(f"{count} features: export {time.perf_counter() - start:.2f} s, {symbols} symbols")
+        if count > 2:  # the first export pays for imports
+            print(f"{count} features: export {time.perf_counter() - start:.2f} s, {symbols} symbols")
 
 
 @torch.no_grad()

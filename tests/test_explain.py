@@ -18,6 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from support import ROWS, Ranker, bag_tables, batch, graphs_compiled, in_backward, jagged, plain_sgd, training_state
 from torch import nn
 from torchrec import EmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.optim import RowWiseAdagrad
 
@@ -72,6 +73,12 @@ def test_each_table_has_its_route_and_a_dense_gradient_its_cost():
     assert not optimizers[1].state
 
 
+def test_a_sparse_table_that_is_tied_to_the_output_has_a_dense_gradient():
+    model = Net(lambda net, ids: (net.words(ids) @ net.words.weight.T).sum(), words=nn.Embedding(9, 2, sparse=True))
+    (table,) = explain(model, torch.arange(6), plain_sgd(model)).tables
+    assert table.update == "dense" and "reads it directly" in table.detail
+
+
 def test_fbgemm_tables_name_their_kernels():
     def tables(optimizer):
         specs = [(9, 4, EmbeddingLocation.HOST, ComputeDevice.CPU)]
@@ -83,6 +90,8 @@ def test_fbgemm_tables_name_their_kernels():
         (table,) = explain(model, (torch.arange(6), torch.tensor([0, 2, 3, 6])), kernels=kernels).tables
         assert (table.name.partition("[")[0], table.kernel, table.update) == ("fused", used, "rows")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    collection = FusedEmbeddingBagCollection(bag_tables().embedding_bag_configs(), torch.optim.SGD, {"lr": 0.1})
+    assert list(routes(explain(collection, jagged(0)))) == ["table0", "table1", "table2"]
 
 
 def test_a_size_read_from_the_data_is_named_after_its_feature():

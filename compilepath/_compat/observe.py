@@ -100,7 +100,7 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
         for path, hook in hooks.items():
             owner, _, name = path.rpartition(".")
             stack.enter_context(swapped(require(owner), name, _in_thread(thread, require(path), hook)))
-        history = defaultdict(require("torch._dynamo.pgo:CodeState"))
+        history: dict[Any, Any] = defaultdict(require("torch._dynamo.pgo:CodeState"))
         stack.enter_context(swapped(require("torch._dynamo:pgo"), "_CODE_STATE", history))
         stack.enter_context(_counters_kept())
         try:

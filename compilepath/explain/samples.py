@@ -56,7 +56,7 @@ class Samples:
         elif isinstance(value, Tensor):
             yield from [(len(value), True)] if value.dim() else []
         elif members := labelled(value):
-            taken = set()
+            taken: set[Any] = set()
             for flat in flat_bags(members):
                 yield max(self.bags(members, flat)[1]), False
                 taken.update(flat.per_id, [flat.edges])

@@ -99,8 +99,8 @@ class _Snapshot:
             tensor.grad = grad
         for generator, state in self._generators:
             generator.set_state(state)
-        for container, before in self._containers:
-            _refill(container, before)
+        for container, contents in self._containers:
+            _refill(container, contents)
 
 
 def _is_plain_object(value: Any) -> bool:

@@ -24,7 +24,7 @@ def describe(graph: fx.GraphModule, target: Target, samples: int) -> tuple[tuple
     facts = observe.size_facts()
     # Symbols that the trace found equal are one. One that it fixed keeps its name, for the guard that did so.
     merged = {old: new for old, new in facts.equal.items() if new.free_symbols}
-    sources = defaultdict(list)
+    sources: dict[Any, list[str]] = defaultdict(list)
     for symbol in filter(facts.hints.__contains__, facts.sources):
         sources[merged.get(symbol, symbol)] += [spell(source, target) for source in facts.sources[symbol]]
     sizes = {
@@ -46,7 +46,7 @@ def _names(sizes: dict[Any, Symbol], samples: int) -> dict[Any, str]:
     batch = max(counts, key=lambda symbol: _likeness_to_batch(sizes[symbol]), default=None)
     names: dict[Any, str] = {}
     for symbol, size in sizes.items():
-        name = "batch" if symbol == batch else _name(size.sources[0])
+        name = "batch" if symbol == batch else _name(min(size.sources, key=lambda source: "weights" in source))
         names[symbol] = size.sources[0] if name in names.values() else name
     return names
 

@@ -27,6 +27,7 @@ class Uses:
         self.lookups: dict[int, Any] = {}
         self.direct: dict[int, Tensor] = {}  # trainable inputs
         self.indexed: dict[int, Tensor] = {}  # those of them whose rows torch's own operators look up
+        self.read_whole: set[int] = set()  # and those that something else reads, which makes a gradient dense
 
     def add(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
         for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs):
@@ -36,6 +37,8 @@ class Uses:
                 self.direct[id(value)] = value
                 if value.dim() == 2 and any(_looks_up(user, node) for user in node.users):
                     self.indexed[id(value)] = value
+                if not all(_looks_up(user, node) for user in node.users):
+                    self.read_whole.add(id(value))
 
 
 def _looks_up(user: fx.Node, table: fx.Node) -> bool:
@@ -52,10 +55,13 @@ class Routes:
     ) -> None:
         self._modules, self._optimizers, self._uses = modules, optimizers, uses
         self._paths: dict[int, str] = {}
+        self._at_address: dict[int, str] = {}  # a fused collection's parameters view a flat buffer
         for path, module in reversed(modules):
             self._paths[id(module)] = path or "model"
             for name, parameter in module.named_parameters(path, recurse=False):
                 self._paths[id(parameter)] = name.removesuffix(".weight")
+                if parameter.dim() == 2 and type(parameter) is nn.Parameter:
+                    self._at_address[parameter.data_ptr()] = self._paths[id(parameter)]
         self._owners = {
             id(parameter): optimizer
             for optimizer in optimizers or ()
@@ -77,6 +83,7 @@ class Routes:
                 name = self._paths.get(id(weight), table.name)
                 if weight.dim() == 1:
                     name = f"{self._paths.get(id(lookup.module()), 'model')}[{table.name}]"
+                    name = self._at_address.get(weight.data_ptr() + table.offset * weight.element_size(), name)
                 if tables.own_update is None:
                     yield self._table(name, table.rows, table.width, kernel, weight, id(weight) in tables.sparse)
                 else:
@@ -109,9 +116,8 @@ class Routes:
         if not weight.requires_grad:
             return table("frozen", "none; it is frozen")
         slot = self._slot(weight)
-        if kernel == "torch":
+        if kernel == "torch" and id(weight) not in self._uses.read_whole:
             cause = "no kernel of ours looks it up"
-            cause += " (the model also reads it directly, or sets an option)" if id(weight) in self._uses.direct else ""
         elif id(weight) in self._uses.direct:
             cause = "the model also reads it directly"
         elif isinstance(slot, str):
@@ -124,7 +130,7 @@ class Routes:
             cause = f"{_describe(slot)} moves rows that the batch did not touch; {_BY_ROW}"
         else:
             return table("rows", f"rows in place, by {_describe(slot)}")
-        if sparse:
+        if sparse and id(weight) not in self._uses.read_whole:
             return table("sparse", f"a sparse gradient, because {cause}")
         size = rows * width * weight.element_size()
         state = 0.0

@@ -54,12 +54,15 @@ def fuse_pooling(module: fx.GraphModule) -> None:
         divided = _source(bags, aten.div.Tensor)
         lookup = _source(divided or bags, operator.getitem, aten.embedding_bag.default)
         if lookup and str(lookup.args[0].target).rpartition(".")[0].endswith(PACKED):
-            _fuse(node, lookup, *by_feature.args[1][:2], mean=divided is not None)
+            features, samples, _ = by_feature.args[1]
+            _fuse(node, lookup, features, samples, mean=divided is not None)
     module.recompile()
 
 
 def _fuse(result: fx.Node, lookup: Any, features: int, samples: Any, mean: bool) -> None:
-    table, rows, starts, _, mode, _, weights = (*lookup.args, *(False, 0, False, None)[len(lookup.args) - 3 :])[:7]
+    table, rows, starts = lookup.args[:3]
+    options = dict(zip(("scale", "mode", "sparse", "weights"), lookup.args[3:]))  # a trace leaves defaults out
+    mode, weights = options.get("mode", 0), options.get("weights")
     if mode != 0 or table.meta["val"].dtype != torch.float32 or not table.meta["val"].is_cpu:
         return
     lower_to_cpp(pool_packed, _pool_call)
