@@ -30,6 +30,7 @@ def assert_one_compilation(route="step"):
 def everything(tables, left, right, regroup, positioned, batch):
     return [
         *sequences(tables, batch),
+        *supported.longest_sequences(tables, batch),
         *supported.regrouped(left, right, regroup, batch),
         positioned.pooled(batch.features),
     ]

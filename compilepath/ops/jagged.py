@@ -80,3 +80,10 @@ def _pad_rows(values: Tensor, lengths: Tensor, width: int, padding: float) -> Te
 
 
 pad_rows = define_composite("pad_rows(Tensor values, Tensor lengths, SymInt width, float padding) -> Tensor", _pad_rows)
+
+# `bmm`, as a call that the compiler does not look into.
+batched_product = define(
+    "batched_product(Tensor left, Tensor right) -> Tensor",
+    torch.bmm,
+    lambda left, right: left.new_empty((*left.shape[:2], right.size(2))),
+)
