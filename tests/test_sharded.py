@@ -22,6 +22,7 @@ CASES = {
     "what_is_not_compiled_runs_on_stocks_path": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
+    "the_example_learns_and_resumes": 2,
     "a_dead_rank_ends_the_other": 2,
 }
 

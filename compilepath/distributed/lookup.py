@@ -156,14 +156,18 @@ def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor, shared: int) -
 
 
 def _sequences(form: PortForm, inputs: Any, rows: Tensor, shared: int, features: Any) -> dict[str, JaggedTensor]:
-    count, raw = len(form.names), raw_bags(features, weighted=False)
+    count, given = len(form.names), features._offsets if features._lengths is None else features._lengths
     sizes = [inputs.size(f"picks_{index}") for index in range(count)]
     picks = [inputs.tensor(f"picks_{index}", torch.int64, size, form.picks_width) for index, size in enumerate(sizes)]
     values = pick_rows(rows, torch.cat(picks), shared, form.gradient_divisor).to(form.dtype).split(sizes)
-    lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(raw.lengths.dtype)
+    lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(given.dtype)
     sequences = {}
     for index, name in enumerate(form.names):
-        ids = inputs.tensor(f"ids_{index}", torch.int64, sizes[index]).to(raw.ids.dtype) if form.need_indices else None
+        ids = (
+            inputs.tensor(f"ids_{index}", torch.int64, sizes[index]).to(features._values.dtype)
+            if form.need_indices
+            else None
+        )
         sequences[name] = JaggedTensor(values=values[index], lengths=lengths[:, index].contiguous(), weights=ids)
     return sequences
 

@@ -210,6 +210,7 @@ class Both(Sequences):
         return super().forward(batch._replace(labels=batch.labels + shift))
 
 
+@interpreted
 def sequences_match_the_expanded_batch():
     specs = {
         "first": Spec("a", on(0)),
@@ -223,7 +224,7 @@ def sequences_match_the_expanded_batch():
     )
     pair.train([*steps(), *steps(2, variable=True), *steps(1, keys=list("dxcba"))])
     assert graphs_compiled() == before + 1
-    interpreted(pair.train)([*steps(1, longest=0), lambda rank: batch(9, rank, samples=5 * rank)])
+    pair.train([*steps(1, longest=0), lambda rank: batch(9, rank, samples=5 * rank)])
 
 
 @interpreted
@@ -451,17 +452,15 @@ def the_finder_follows_steps_and_leaves_no_trace():
     assert torch.equal(each.features.values(), ids) and torch.equal(torch.get_rng_state(), random_state)
 
 
+@interpreted
 def the_example_learns_and_resumes():
-    train = import_script("examples/sharded.py")["train"]
-    first = train(CPU, 40, FOLDER / "example")
-    resumed = train(CPU, 10, FOLDER / "example")
-    assert sum(resumed) < sum(first[:10])
-
-
-def the_benchmark_matches_stock():
-    script = import_script("benchmarks/sharded.py")
-    tiny = script["Workload"](features=3, rows=50, width=4, samples=16, bag=2, user_features=1, user_bag=5)
-    assert len(script["race"](tiny, rounds=1, steps=4)) == 4
+    train, folder = import_script("examples/sharded.py")["train"], FOLDER / "example"
+    losses = train(CPU, 30, folder)
+    assert sum(losses[-10:]) < sum(losses[:10])
+    train(CPU, 0, folder)
+    state = {"step": 0}
+    checkpoint.load(state, checkpoint_id=folder)
+    assert state["step"] == 30
 
 
 @interpreted

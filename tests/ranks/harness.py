@@ -25,7 +25,8 @@ KEYS = ["a", "b", "c", "d"]
 def interpreted(case):
     """Everything runs as usual, except that Inductor does not compile the final graph."""
     interpret = torch._dynamo.lookup_backend("aot_eager")
-    return mock.patch.object(Settings, "compile", lambda settings, graph, inputs: interpret(graph, list(inputs)))(case)
+    stand_ins = dict.fromkeys(("compile", "compile_forward"), lambda _, graph, inputs: interpret(graph, list(inputs)))
+    return mock.patch.multiple(Settings, **stand_ins)(case)
 
 
 class Spec(NamedTuple):
