@@ -8,6 +8,7 @@ import supported
 import torch
 from support import KEYS, Pair, batch, batches, graphs_compiled, jagged
 from supported import Reading, adagrad, sequence_configs, sequence_tables, sequences
+from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingCollection, KeyedJaggedTensor
 
@@ -69,6 +70,17 @@ def test_only_a_feature_that_is_read_unpadded_adds_a_symbol(monkeypatch):
     monkeypatch.setattr(rewrites, "remove_unread_features", record)
     Pair(lambda: Reading(read, sequence_tables())).train(batches(2, keys=[*KEYS, "x", "y"]))
     assert names == ["ids[b]"]
+
+
+@interpreted
+def test_layers_that_read_a_lookup_directly_pass_on_the_gradient_from_before_their_step():
+    def read(tables, layers, batch):
+        return [layers(tables(batch.features)["a"].values())]
+
+    def build():
+        return Reading(read, sequence_tables(), nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)))
+
+    Pair(build).train(supported.awkward())
 
 
 @interpreted

@@ -42,7 +42,8 @@ def fuse_layer_steps(
                 train_layers, (grad, x, saved, *parameters, relus, coefficients, offsets, bool(wants_x), sound)
             )
         if wants_x and 0 in results:
-            results[0].replace_all_uses_with(step)
+            # The node itself stays, since the tables' update will take it. The old call would read stepped weights.
+            results[0].target, results[0].args = torch.ops.aten.alias.default, (step,)
         done.update(*parameters)
     return done
 
