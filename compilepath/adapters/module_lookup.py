@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -118,7 +118,7 @@ def _read_table(name: str, table: nn.Module, expected: type[nn.Module], watch: W
 class Lookups:
     """One module's lookups, by `kernels` choice."""
 
-    _of_module: "WeakKeyDictionary[nn.Module, Lookups]" = WeakKeyDictionary()
+    _of_module: ClassVar["WeakKeyDictionary[nn.Module, Lookups]"] = WeakKeyDictionary()
 
     def __init__(self, module: nn.Module, kind: type[ModuleLookup]) -> None:
         self._module, self._kind = ref(module), kind
