@@ -14,6 +14,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, P
 from compilepath import export
 from compilepath._compat import export as compat
 from compilepath.export.outputs import plain_output
+from compilepath.kernels.cpp import dense
 
 
 def serve(folder, model, exported, arguments, bad, unlike=()):
@@ -28,6 +29,11 @@ def serve(folder, model, exported, arguments, bad, unlike=()):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stderr
+
+
+def packaged_code(folder):
+    with zipfile.ZipFile(folder / "package.pt2") as archive:
+        return "".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".cpp"))
 
 
 def spoiled(flat, position, value):
@@ -62,14 +68,13 @@ def test_fixed_and_variable_bags_with_weighted_and_unweighted_key_permutations(t
     ]
     bad = [spoiled(flat, *fault) for fault in faults] + [spoiled(flat, 5, ROWS)]  # a row of the table after its own
     log = serve(tmp_path, model, exported, arguments, bad, unlike)
-    with zipfile.ZipFile(tmp_path / "package.pt2") as archive:
-        code = "".join(archive.read(name).decode() for name in archive.namelist() if name.endswith(".cpp"))
+    code = packaged_code(tmp_path)
     assert all(f"pool<{variant}>" in code for variant in ("4, 1, 0", "19, 0, 0", "4, 0, 1"))
     assert "an id is outside its table" in log
     assert "must be int64" in log
 
 
-def test_sequences_and_plain_embeddings(tmp_path):
+def test_sequences_plain_embeddings_and_dense_layers(tmp_path):
     def arguments(samples, longest):
         return jagged(samples, longest), torch.arange(samples * (longest + 1)).view(samples, -1) % ROWS
 
@@ -79,12 +84,17 @@ def test_sequences_and_plain_embeddings(tmp_path):
         first, second = found["b@first"], found["b@second"]
         both = JaggedTensor(torch.cat([first.values(), second.values()], 1), lengths=first.lengths())
         query = net.head(net.rows(history).mean(1) + found["a"].to_padded_dense().sum(1))
-        return {"scores": torch.bmm(both.to_padded_dense(5), query.unsqueeze(2)), "ids": found["c"]}
+        vectors, (left, right) = both.to_padded_dense(5), torch.triu_indices(5, 5, 1)
+        crossed = torch.cat([query, torch.bmm(vectors, vectors.transpose(1, 2))[:, left, right]], dim=1)
+        return {"scores": torch.bmm(vectors, query.unsqueeze(2)), "top": net.top(crossed), "ids": found["c"]}
 
-    model = Net(run, tables=sequences(need_indices=True), rows=nn.Embedding(ROWS, 4), head=nn.Linear(4, 8))
+    top = nn.Sequential(nn.Linear(18, 70), nn.ReLU(), nn.Linear(70, 100, bias=False), nn.ReLU(), nn.Linear(100, 1))
+    model = Net(run, tables=sequences(need_indices=True), rows=nn.Embedding(ROWS, 4), head=nn.Linear(4, 8), top=top)
     with pytest.warns(UserWarning, match="< 50"):
         exported = export(model, arguments(300, 9))
     flat = exported.flatten(*arguments(300, 9))
     too_long = (*flat[:2], flat[2].repeat(1, 5))
     too_few = (*flat[:2], flat[2][1:])
     serve(tmp_path, model, exported, arguments, [spoiled(flat, 0, ROWS), spoiled(flat, 2, ROWS), too_long, too_few])
+    fused = [f"compilepath_dense::{name}(" in packaged_code(tmp_path) for name in ("linear<0>", "linear<1>", "pairs")]
+    assert fused == [dense.is_served()] * 3

@@ -51,3 +51,9 @@ def test_the_readmes_code_runs_as_one_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_script(tmp_path / "readme.py")
     assert graphs_compiled() >= 1
+
+
+def test_the_example_that_exports_and_serves(capfd):
+    run_script("examples/export_and_serve.py")
+    served, eager = (re.findall(r"-?\d+\.\d+", line) for line in capfd.readouterr().out.splitlines()[-2:])
+    assert len(served) == 2 and list(map(float, served)) == pytest.approx(list(map(float, eager)), abs=1e-3)

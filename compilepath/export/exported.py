@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
 from compilepath.export.arguments import Arguments
+from compilepath.export.dense import fuse_dense
 from compilepath.export.graph import transpose_linear_weights
 from compilepath.export.pooling import fuse_pooling
 from compilepath.export.sizes import Sizes
@@ -53,6 +54,7 @@ class Exported:
         conditions = {test: self._sizes.spell(test) for test in self._sizes.conditions}
         with _replacing(path) as draft, compat.checking_inputs(self.inputs, conditions, self._sizes.sources):
             module = self.program.module(check_guards=False)  # the package gets checks of its own
+            fuse_dense(module)
             transpose_linear_weights(module)
             fuse_pooling(module)
             compat.compile_package(

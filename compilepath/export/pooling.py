@@ -20,18 +20,18 @@ aten = torch.ops.aten
 _SOURCE = Path(__file__).with_name("pool.cpp")
 
 
-def _only_in_packages(*arguments: Any) -> Tensor:
+def only_in_packages(*arguments: Any) -> Tensor:
     raise NotImplementedError("this operator is compiled into packages, and has no other kernel")
 
 
 _BAGS = "Tensor row_counts, Tensor ids, Tensor starts"
 pool_packed = define(
     f"pool_packed(Tensor table, Tensor first_rows, {_BAGS}, Tensor? weights, SymInt samples, bool mean) -> Tensor",
-    _only_in_packages,
+    only_in_packages,
     lambda table, first_rows, *rest: table.new_empty(rest[-2], first_rows.size(0) * table.size(1)),
 )
 any_outside = define(
-    f"any_outside({_BAGS}) -> Tensor", _only_in_packages, lambda ids, *rest: ids.new_empty((), dtype=torch.bool)
+    f"any_outside({_BAGS}) -> Tensor", only_in_packages, lambda ids, *rest: ids.new_empty((), dtype=torch.bool)
 )
 
 

@@ -9,11 +9,9 @@ from torch.nn import functional
 
 from compilepath._compat.compiler import is_plain_fake, was_written
 from compilepath.graph.nodes import calls_to
-from compilepath.kernels.cpp.dense import is_served
+from compilepath.kernels.cpp.dense import is_served, serves_weight
 from compilepath.ops.dense import layers, pair_products
 
-# Beyond this a BLAS's packing pays for itself.
-_LARGEST_WEIGHT = 1 << 20
 _RELUS = (torch.relu, torch.relu_, functional.relu, "relu", "relu_")
 _PRODUCTS = (torch.bmm, torch.matmul, operator.matmul, "bmm", "matmul")
 
@@ -47,7 +45,7 @@ def _layer_at(node: fx.Node) -> _Layer | None:
     if not _are_served(node, x, weight, *([bias] if bias else [])):
         return None
     shape = _example(weight).shape
-    if len(shape) != 2 or not all(isinstance(size, int) for size in shape) or not 0 < shape.numel() <= _LARGEST_WEIGHT:
+    if not serves_weight(shape):
         return None
     if bias and (_example(bias).dim() != 1 or not isinstance(size := _example(bias).size(0), int) or size != shape[0]):
         return None

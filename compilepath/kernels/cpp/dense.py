@@ -11,6 +11,7 @@ from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.launch import address, run
 
 _UNUSED = (0, 0, 0, 0)
+_LARGEST_WEIGHT = 1 << 20  # at this size MKL has caught up, on inputs with no zeros
 
 
 def is_served() -> bool:
@@ -18,13 +19,17 @@ def is_served() -> bool:
     return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def serves_weight(shape: torch.Size) -> bool:
+    return len(shape) == 2 and all(isinstance(size, int) for size in shape) and 0 < shape.numel() <= _LARGEST_WEIGHT
+
+
+def source() -> str:
+    return build.render(("product.h", "sparse_product.h", "blocks.h", "layers.cpp", "pairs.cpp"), {})
+
+
 @functools.cache
 def _kernel(name: str, arguments: int) -> Callable[..., int]:
-    return build.entry_point(
-        build.load(build.render(("product.h", "sparse_product.h", "blocks.h", "layers.cpp", "pairs.cpp"), {})),
-        name,
-        arguments,
-    )
+    return build.entry_point(build.load(source()), name, arguments)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
