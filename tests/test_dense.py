@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from support import Pair
 from torch import nn
 from torch.nn import functional
 
@@ -156,3 +157,16 @@ def test_the_rewrites_keep_a_models_meaning():
     names = [event.name for event in profile.events()]
     counts = [names.count(f"compilepath::{name}") for name in ("layer_outputs", "pair_products", "train_layers")]
     assert counts == [4, 1, 1]  # the shared layer's gradients are summed first
+
+
+def test_a_weight_that_a_buffer_also_views_is_stepped_last():
+    class Viewed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.register_buffer("view", self.last.weight.detach())
+
+        def forward(self, x):
+            return self.last(self.first(x) @ self.view).pow(2).mean()
+
+    Pair(Viewed).train([(torch.randn(samples, 4),) for samples in (3, 5)])

@@ -1,6 +1,7 @@
 """Moves plain SGD into the backward kernel of linear layers, whose gradients are then never stored."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ def fuse_layer_steps(
 ) -> set[fx.Node]:
     """`descents` is by gradient. Returns the parameters that need no other update."""
     done: set[fx.Node] = set()
+    shared = _sharing_memory(graph)
     node: Any
     for node in calls_to(graph, layer_gradients):
         grad, x, saved, weights, relus, (wants_x, *wanted) = node.args
@@ -35,6 +37,8 @@ def fuse_layer_steps(
         if not all(wanted) or len(forward) != 1 or not _are_all_of(found, next(iter(forward)), node, outputs):
             continue
         parameters = [[each.parameter for each in found[kind::2] if each] for kind in (0, 1)]
+        if any(each in shared for kind in parameters for each in kind):
+            continue
         offsets = [each.offset if each else -1 for each in found]
         with graph.inserting_before(node):
             sound = [graph.call_function(operator.getitem, (c, 2)) for c in calls_to(graph, *CHECKS) if c < node]
@@ -64,6 +68,15 @@ def _are_all_of(found: list[Descent | None], forward: Any, backward: fx.Node, ou
             if each
         )
     )
+
+
+def _sharing_memory(graph: fx.Graph) -> set[fx.Node]:
+    """Inputs that are views of one tensor. The rest of the backward pass may still read one through another."""
+    by_storage = defaultdict(list)
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(fake := node.meta.get("val"), torch.Tensor) and fake.layout == torch.strided:
+            by_storage[id(fake.untyped_storage())].append((node, fake.untyped_storage()))
+    return {node for views in by_storage.values() if len(views) > 1 for node, _ in views}
 
 
 def _readers(node: fx.Node) -> set[fx.Node]:
