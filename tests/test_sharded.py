@@ -16,6 +16,7 @@ CASES = {
     "sequences_match_the_expanded_batch": 2,
     "the_finder_follows_steps_and_leaves_no_trace": 2,
     "an_input_made_in_the_forward_pass_runs_unpipelined": 2,
+    "a_size_is_not_taken_for_a_constant": 2,
     "fbgemms_optimizers_and_schedules_match_stock": 2,
     "other_optimizers_take_the_slow_route_and_stock_still_works": 2,
     "ranks_may_take_different_routes": 2,

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
-from torch import nn
 from torchrec import KeyedJaggedTensor
 
 from compilepath._compat import shapes
@@ -20,8 +19,9 @@ from compilepath.errors import InvalidBatchError
 
 
 class Model(Protocol):
-    module: nn.Module
     ranks: Ranks
+
+    def mode(self) -> object: ...
 
     def inputs(self, forward: Callable[..., Any], call: Call, again: bool) -> Found: ...
 
@@ -42,7 +42,7 @@ class CallExchange:
     def _begin(self, again: bool) -> None:
         model = self._model
         call = self._call = Call(*self._arguments, {})
-        self._training = model.module.training
+        self._mode = model.mode()
         self._sites, checks, error = model.inputs(self._forward, call, again)
         self._features: list[Any] = []
         outgoing, failure = [], None if error is None else Failure(Status.BAD, error)
@@ -89,7 +89,7 @@ class CallExchange:
         with ExitStack() as undo:
             self._model.take_over(undo, self._under_ddp)
             self._join_stream()
-            if self._training != self._model.module.training:
+            if self._mode != self._model.mode():
                 self._begin(again=False)  # the model may read other inputs in this mode
             if self._transfer.is_lost_everywhere():
                 self._begin(again=True)

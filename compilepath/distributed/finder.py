@@ -9,6 +9,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from compilepath.distributed.snapshot import Snapshot, members
 from compilepath.distributed.steps import Arguments, Constant, Container, Member, Preprocess, Step
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+# Modules whose argument looked like a constant, until a trace showed it to be one of the batch's sizes.
+TAKE_SIZES: "WeakSet[nn.Module]" = WeakSet()
 _DEEPEST = 8
 _BUILT = (
     "its input is computed in the forward pass. Pass it a part of the batch, or the result of a module without "
@@ -138,6 +141,8 @@ class _Finder:
     ) -> Any:
         step: Step | str
         try:
+            if module in TAKE_SIZES:
+                raise _Underivable(f"its input comes from {name!r}, which is passed a size of the batch")
             step = Preprocess(name, module, self._step_for(list(args)), self._step_for(kwargs))
         except _Underivable as obstacle:
             step = str(obstacle)

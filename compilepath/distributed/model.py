@@ -15,7 +15,7 @@ from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
 from compilepath.distributed import reducers
 from compilepath.distributed.exchange import CallExchange
-from compilepath.distributed.finder import Found, find_inputs, modules_outside
+from compilepath.distributed.finder import TAKE_SIZES, Found, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
 from compilepath.distributed.port import Port, Ports
 from compilepath.distributed.preprocessed import replace_forward
@@ -45,7 +45,7 @@ class Sharded:
         self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
         adapters.install()
         self._wrapped: Any = None
-        self._found: dict[tuple[Any, bool], Found] = {}
+        self._found: dict[tuple[Any, object], Found] = {}
         self._explained: set[str] = set()
         self._failure: str | None = None
 
@@ -57,6 +57,7 @@ class Sharded:
         self._inner = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         sharded = {module for module in self._inner.modules() if isinstance(module, ShardedModule)}
         outside = modules_outside(self._inner, sharded)
+        self._modules = {module for _, module in outside}
         self._checks = {each: LocalCheck(name, each, self._kernels) for name, each in outside if type(each) in CHECKED}
         named = [(name, module) for name, module in outside if module in sharded]
         self._ports: dict[nn.Module, Port] = {module: Ports.of(module)[self._kernels] for _, module in named}
@@ -115,9 +116,13 @@ class Sharded:
 
     # Exchanges call the rest.
 
+    def mode(self) -> object:
+        """When this changes, the inputs must be found again."""
+        return self.module.training, tuple(id(each) for each in TAKE_SIZES if each in self._modules)
+
     def inputs(self, forward: Callable[..., Any], call: Call, again: bool) -> Found:
         """The calls whose input is known ahead, on all ranks alike. If this rank could not tell, only its error."""
-        key = (forward, self.module.training)
+        key = (forward, self.mode())
         if key in self._found and not again:
             return self._found[key]
         usable = [port for port in self._ports.values() if not port.obstacle]

@@ -8,8 +8,9 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from compilepath._compat import shapes
+from compilepath._compat.tracing import while_tracing
 from compilepath.adapters.inputs import varying_dims
-from compilepath.distributed.finder import CONSTANTS
+from compilepath.distributed.finder import CONSTANTS, TAKE_SIZES
 from compilepath.distributed.steps import Result
 
 
@@ -19,7 +20,7 @@ def install_results(results: Iterable[Result], undo: ExitStack) -> None:
         by_module.setdefault(module, []).append((args, kwargs, value))
     for module, calls in by_module.items():
         undo.callback(shapes.unmark, shapes.mark_dynamic(varying_dims(calls)))
-        replace_forward(module, _stand_in(module.forward, calls), undo)
+        replace_forward(module, _stand_in(module, module.forward, calls), undo)
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
@@ -31,8 +32,11 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitSt
     own["forward"] = forward
 
 
-def _stand_in(original: Callable[..., Any], calls: list[tuple[Any, Any, Any]]) -> Callable[..., Any]:
+def _stand_in(module: nn.Module, original: Callable[..., Any], calls: list[tuple[Any, Any, Any]]) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if _holds_size([args, kwargs]):
+            while_tracing(_note_size, module)
+            return original(*args, **kwargs)
         for known_args, known_kwargs, value in calls:
             if _is_same(list(args), known_args) and _is_same(kwargs, known_kwargs):
                 return value
@@ -41,11 +45,19 @@ def _stand_in(original: Callable[..., Any], calls: list[tuple[Any, Any, Any]]) -
     return forward
 
 
+def _note_size(module: nn.Module) -> None:
+    TAKE_SIZES.add(module)
+
+
+def _holds_size(given: Any) -> bool:
+    if type(given) in (list, tuple, dict):
+        return any(_holds_size(each) for each in (given.values() if type(given) is dict else given))
+    return isinstance(given, int) and not has_static_value(given)
+
+
 def _is_same(given: Any, known: Any) -> bool:
     """Inside a trace. The model may have taken another turn than when its inputs were found."""
     if isinstance(known, CONSTANTS):
-        if isinstance(given, int) and not has_static_value(given):
-            return False  # a size: it may equal the constant on this rank alone
         return isinstance(given, CONSTANTS) and given == known
     if type(known) in (list, tuple):
         return type(given) is type(known) and len(given) == len(known) and all(map(_is_same, given, known))

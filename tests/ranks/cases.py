@@ -269,6 +269,28 @@ def an_input_made_in_the_forward_pass_runs_unpipelined():
     assert graphs_compiled() == before + 1
 
 
+class Folding(nn.Module):
+    def forward(self, features, samples):
+        lengths = features.lengths().view(len(KEYS), samples).flatten()
+        return KeyedJaggedTensor(features.keys(), features.values() % ROWS, lengths=lengths)
+
+
+class Sized(Ranker):
+    def __init__(self, specs):
+        super().__init__(specs)
+        self.folding = Folding()
+
+    def embed(self, batch):
+        return self.pool(self.folding(batch.features, batch.dense.size(0)))
+
+
+@interpreted
+def a_size_is_not_taken_for_a_constant():
+    pair = pair_of({"replica": Spec("abcd", REPLICATED)}, kind=Sized).train(steps(1, samples=5))
+    with pytest.warns(SlowPathWarning, match="unpipelined.*'folding', which is passed a size"):
+        pair.train(steps(2))
+
+
 class Chatty(Ranker):
     """One rank alone compiles again, and then breaks its graph."""
 
