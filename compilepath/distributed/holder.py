@@ -62,7 +62,7 @@ class Holder:
         self._units = np.array([piece.width // self._unit for piece in pieces], dtype=np.int64)
         self._bounds = np.cumsum([0, *(group.pieces for group in self._groups)]).tolist()
 
-        modules = [fbgemm_module(module, group.lookup, group.index, replicated) for group in self._groups]
+        modules = [fbgemm_module(module, group.lookup, group.place, replicated) for group in self._groups]
         self.lookups: list[ModuleLookup]
         if replicated:
             tables = module.embedding_bags if placement.pooled else module.embeddings

@@ -60,7 +60,7 @@ class Sharded:
         self._modules = {module for _, module in outside}
         self._checks = {each: LocalCheck(name, each, self._kernels) for name, each in outside if type(each) in CHECKED}
         named = [(name, module) for name, module in outside if module in sharded]
-        self._ports: dict[nn.Module, Port] = {module: Ports.of(module)[self._kernels] for _, module in named}
+        self._ports: dict[Any, Port] = {module: Ports.of(module)[self._kernels] for _, module in named}
         # A shard's obstacle is known to its rank alone, but all ranks must take the same path.
         everyones = self.ranks.gather([port.obstacle for port in self._ports.values()])
         for (name, _), port, obstacles in zip(named, self._ports.values(), zip(*everyones)):
@@ -179,7 +179,7 @@ class Sharded:
         undo.callback(_running.remove, self._wrapper)
 
     def note_failure(self, error: BaseException) -> None:
-        if self.ranks.count > 1 and not getattr(error, "on_every_rank", False):
+        if self.ranks.size > 1 and not getattr(error, "on_every_rank", False):
             self._failure = f"{type(error).__name__}: {error}"
 
     def _require_in_step(self) -> None:

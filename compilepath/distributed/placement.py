@@ -30,8 +30,8 @@ class Piece(NamedTuple):
 class Group(NamedTuple):
     """The pieces that one of this rank's FBGEMM modules serves."""
 
-    lookup: int  # with `index`, the module's place in the collection
-    index: int
+    lookup: int  # with `place`, where the module is in the collection
+    place: int
     pieces: int
     tables: tuple[str, ...]
 

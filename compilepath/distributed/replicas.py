@@ -22,13 +22,13 @@ class Replicas:
         self._places = {id(parameter): place for place, parameter in enumerate(parameters)}
 
     def __contains__(self, parameter: Tensor) -> bool:
-        return self._ranks.count > 1 and id(parameter) in self._places
+        return self._ranks.size > 1 and id(parameter) in self._places
 
     def average(self, parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
         buckets = self._buckets(parameters)
         sums = [
             distributed.all_reduce(
-                torch.cat([grads[index].reshape(-1) for index in bucket]) / self._ranks.count,
+                torch.cat([grads[index].reshape(-1) for index in bucket]) / self._ranks.size,
                 "sum",
                 self._ranks.group.group_name,
             )
@@ -64,7 +64,7 @@ class Replicas:
                 grad.copy_(mean)
         for parameter, grad in grads:
             if grad.is_sparse and parameter in self:
-                parameter.grad = grad.coalesce() / self._ranks.count
+                parameter.grad = grad.coalesce() / self._ranks.size
                 dist.all_reduce(parameter.grad, group=self._ranks.group)
             # `DistributedDataParallel` has taken these optimizers off their hooks, to step them after its all-reduce.
             if attached := attached_optimizers(parameter):

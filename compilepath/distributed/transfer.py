@@ -17,14 +17,14 @@ from compilepath.errors import InvalidBatchError
 
 class Ranks(NamedTuple):
     group: Any
-    count: int
+    size: int
     own: int
     device: torch.device
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value. It waits for them all."""
-        values = [value] * self.count
-        if self.count > 1:
+        values = [value] * self.size
+        if self.size > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
@@ -59,11 +59,11 @@ class Transfer:
         self._widths = [max(map(len, port.placement.pieces)) for port in ports]
         self._statuses: list[int] | None = None
         self._work: Any = None
-        self._alone = ranks.count == 1
+        self._alone = ranks.size == 1
         if self._alone:
             self._statuses = [Status.SOUND if failure is None else failure.status]
             return
-        header = np.zeros((ranks.count, 2, 1 + sum(self._widths)), dtype=np.int64)
+        header = np.zeros((ranks.size, 2, 1 + sum(self._widths)), dtype=np.int64)
         if failure is not None:
             header[:, 0, 0] = failure.status
         else:
@@ -96,7 +96,7 @@ class Transfer:
         )
         parts = [
             [part.view(torch.int32) for each in self._outgoing for field in each.messages[rank][1:] for part in field]
-            for rank in range(ranks.count)
+            for rank in range(ranks.size)
         ]
         self._sent = torch.cat([part for own in parts for part in own])
         self._received = self._sent.new_empty(int(self._words.sum()))
@@ -118,7 +118,7 @@ class Transfer:
         parts = iter(self._received.split_with_sizes(self._words.ravel().tolist()))
         by_rank = [
             [_message(port, counts[rank], parts) for port, counts in zip(self._ports, self._counts)]
-            for rank in range(self._ranks.count)
+            for rank in range(self._ranks.size)
         ]
         return [port.inputs(each, messages) for port, each, messages in zip(self._ports, self._outgoing, zip(*by_rank))]
 

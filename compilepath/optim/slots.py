@@ -56,7 +56,7 @@ class Slot:
 
 def plain_numbers(group: Group) -> Group:
     """The group with any tensor hyperparameter read out."""
-    plain = {key: value.item() if isinstance(value, Tensor) else value for key, value in group.items()}
+    plain: Group = {key: value.item() if isinstance(value, Tensor) else value for key, value in group.items()}
     if "betas" in plain:
         plain["betas"] = tuple(map(float, plain["betas"]))
     return plain
