@@ -21,6 +21,8 @@ CASES = {
     "other_optimizers_take_the_slow_route_and_stock_still_works": 2,
     "ranks_may_take_different_routes": 2,
     "what_is_not_compiled_runs_on_stocks_path": 2,
+    "plain_data_parallel_models_average_their_tables": 2,
+    "the_backend_alone_runs_sharded_modules_on_stocks_path": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
     "the_example_learns_and_resumes": 2,

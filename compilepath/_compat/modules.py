@@ -47,6 +47,12 @@ def attached_optimizers(parameter: Tensor) -> list[Optimizer]:
     return getattr(parameter, ATTACHED_OPTIMIZERS, [])
 
 
+def attached_hooks(parameter: Tensor) -> dict[int, Any]:
+    """The hooks that step its attached optimizer. `DistributedDataParallel` removes them, and steps it after averaging."""
+    registry = sys.modules["torch.distributed.optim.apply_optimizer_in_backward"]
+    return registry.param_to_optim_hook_handle_map[parameter][0].hooks_dict_ref()
+
+
 def has_own_step(optimizer: Optimizer) -> bool:
     """Whether something other than a learning-rate scheduler replaced this instance's `step`."""
     step = vars(optimizer).get("step")

@@ -20,6 +20,7 @@ keep_zero_and_one_symbolic: Callable[[], Callable[[], None]] = _shape_config._ma
 )
 trace_whole_models: Callable[[], Callable[[], None]] = _dynamo_config._make_closure_patcher(
     skip_nnmodule_hook_guards=False,  # by default a hook added after the first call never runs
+    optimize_ddp=False,  # it compiles a graph in pieces, on fake inputs
     recompile_limit=32,  # training, evaluation, id types and a batch of one multiply
 )
 

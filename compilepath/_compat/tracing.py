@@ -1,5 +1,6 @@
 """What traced code can ask of Dynamo. The public functions here are called from inside a trace."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -41,9 +42,20 @@ class BatchRefusedWhileTracing(InvalidBatchError, AssertionError):
 def active_backend() -> tuple[object, dict[str, Any]]:
     """The backend that this trace is for, and the keywords that `torch.compile` will pass it."""
     backend = _current_translator().output.compiler_fn
+    splitter = getattr(_innermost(backend), "__self__", None)
+    is_split = hasattr(splitter, "backend_compile_fn")  # inside `DistributedDataParallel`
+    backend = _innermost(splitter.backend_compile_fn if is_split else backend)  # type: ignore[union-attr]
+    function = getattr(backend, "compiler_fn", backend)
+    if is_split and hasattr(function, "compilepath_kernels"):
+        # It would compile the graph in pieces, on fake inputs, and handles must be real.
+        splitter.bucket_bytes_cap = splitter.first_bucket_cap = sys.maxsize  # type: ignore[union-attr]
+    return function, getattr(backend, "kwargs", {})
+
+
+def _innermost(backend: Any) -> Any:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
-    return getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {})
+    return backend
 
 
 @torch.compiler.assume_constant_result

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from compilepath._compat import autograd
-from compilepath._compat.modules import attached_optimizers
+from compilepath._compat.modules import attached_hooks, attached_optimizers
 from compilepath._compat.watch import Watch
 from compilepath.errors import warn_slow
 from compilepath.kernels.tables import TableSet
@@ -56,7 +56,7 @@ class _Routes:
 
     def _fusable(self, table: Tensor) -> slots.Slot | None:
         owner = slots.attached_owner(table, self.watch)
-        if owner is None:
+        if owner is None or not self.watch.size(attached_hooks(table)):
             return None
         if self.watch.gradient_hooks(table):
             raise slots.NeedsEager("a table has a gradient hook")

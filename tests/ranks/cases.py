@@ -383,6 +383,45 @@ def what_is_not_compiled_runs_on_stocks_path():
     assert_same_shards(ours, stock)
 
 
+@interpreted
+def plain_data_parallel_models_average_their_tables():
+    parallel, backend = nn.parallel.DistributedDataParallel, support.backend_compile
+    routes = {
+        "inside": lambda model: parallel(compilepath.compile(model)),
+        "outside": lambda model: compilepath.compile(parallel(model)),
+        "backend": lambda model: backend(parallel(model)),
+        "step": parallel,
+    }
+
+    def build():
+        """Its head fills DDP's first bucket, at which Dynamo would split the graph."""
+        return support.Ranker(head=nn.Sequential(nn.Linear(27, 520), nn.Linear(520, 520), nn.Linear(520, 1)))
+
+    for route, wrap in routes.items():
+        pair = support.Pair(build, lambda model: torch.optim.SGD(model.parameters(), lr=0.001))
+        ours, eager = wrap(pair.model), parallel(pair.reference)
+        step = compilepath.compile_step(ours, pair.optimizer) if route == "step" else None
+        with warnings.catch_warnings(), torch.profiler.profile() as profile:
+            warnings.simplefilter("ignore" if step else "error", SlowPathWarning)
+            for number in range(3):
+                each = support.batch(2 * number + dist.get_rank())
+                output = step(each) if step else support.loop_step(ours, pair.optimizer, each)
+                torch.testing.assert_close(output, support.loop_step(eager, pair.reference_optimizer, each), **CLOSE)
+        pair.check()
+        assert any(event.name == "compilepath::pool" for event in profile.events()), route
+
+
+@interpreted
+def the_backend_alone_runs_sharded_modules_on_stocks_path():
+    (model, optimizer), stock = job(small_specs()), job(small_specs())
+    compiled = support.backend_compile(model)
+    with pytest.warns(SlowPathWarning, match="TorchRec's own forward"):
+        for number in range(3):
+            output = support.loop_step(compiled, optimizer, batch(number))
+            torch.testing.assert_close(output, support.loop_step(*stock, batch(number)), **CLOSE)
+    assert_same_shards((model, optimizer), stock)
+
+
 def _checkpointed_job(seed):
     specs = {**small_specs(), "rows": Spec("a", ROW_WISE, optimizer=ROW_ADAGRAD)}
     model, optimizer = job(specs, seed=seed)
