@@ -11,6 +11,10 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 import compilepath
 from compilepath._compat.compiler import graphs_compiled
+from compilepath.graph.accumulation import Accumulation
+from compilepath.graph.plan import Training
+from compilepath.graph.settings import Settings
+from compilepath.step import Step, listed
 
 __all__ = ["graphs_compiled"]
 
@@ -110,6 +114,9 @@ class Pair:
         self.optimizer, self.reference_optimizer = self.optimizers
         if route == "step":
             self.step = compilepath.compile_step(self.model, self.optimizer, **options)
+        elif route == "pipeline":  # its step, which unlike the pipeline takes any arguments and output
+            training = Training(listed(self.optimizer), None, Accumulation(1))
+            self.step = Step(self.model, None, training, Settings.parse("auto", None, None), captures=True)
         else:
             compile_ = {"wrapper": compilepath.compile, "backend": backend_compile}[route]
             self.compiled = compile_(self.model, **options)

@@ -25,7 +25,7 @@ ROWS = {case: claims for case, *claims in re.findall(r"^\| (.+) \| (One|Split) \
 ALL = os.environ.get("COMPILEPATH_TEST_ALL") == "1"
 
 
-@pytest.mark.parametrize("route", ["step", "wrapper", "backend"] if ALL else ["step"])
+@pytest.mark.parametrize("route", ["step", "wrapper", "backend", "pipeline"] if ALL else ["step"])
 @pytest.mark.parametrize("row", ROWS)
 def test_a_row(row, route, request):
     if not ALL:
@@ -36,8 +36,10 @@ def test_a_row(row, route, request):
         pair = Pair(case.build, case.optimize, route, case.close).train(case.batches)
     slow = any(each.category is compilepath.SlowPathWarning for each in caught)
     if graph == "One":
-        assert not slow and not torch._dynamo.utils.counters["graph_break"]
-        assert graphs_compiled() <= (3 if route == "backend" else 1)
+        assert (not slow or (route == "pipeline" and "no length" in row)) and not torch._dynamo.utils.counters[
+            "graph_break"
+        ]
+        assert graphs_compiled() <= {"backend": 3, "pipeline": 2}.get(route, 1)
     else:
         assert slow or route != "step"
 

@@ -42,6 +42,9 @@ NOT_ONE_GRAPH = tuple(
     require(f"torch._dynamo.exc:{name}")
     for name in ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
 )
+COMPILER_FAILURES = tuple(
+    require(f"torch._dynamo.exc:{name}") for name in ("TorchRuntimeError", "BackendCompilerFailed")
+)
 
 _ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
 

@@ -81,6 +81,11 @@ class Backward:
         except OptimizerStateError:
             self._start_over(self._hooks)
             raise
+        except compiler.COMPILER_FAILURES:
+            if all(each.numel() for each in captured.inputs):
+                raise
+            # An empty activation has strides of its own, so torch traces again, and may then divide by its size.
+            raise Declined("torch cannot compile the backward pass of a batch with an empty feature", None) from None
         except (Declined, *compiler.NOT_ONE_GRAPH) as error:
             if not isinstance(error, Declined):
                 reason = f"compiled autograd cannot trace the backward pass ({str(error).splitlines()[0]})"
