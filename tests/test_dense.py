@@ -72,6 +72,7 @@ def test_a_fused_step_equals_a_step_with_the_gradients(lanes):
     for seed in range(60):
         x, weights, biases, relus = random_layers(seed)
         with torch.no_grad():
+            weights[0][::3] = 0  # without a bias, these units are off for the whole batch
             outputs = ops.layer_outputs(x, weights, biases, relus)
             grad = torch.randint(-1, 2, outputs[-1].shape).float()
             x_grad, *grads = ops.layer_gradients(grad, x, outputs, weights, relus, [1] * (len(weights) + 1))

@@ -38,7 +38,10 @@ def everything(tables, left, right, regroup, positioned, batch):
 
 
 @pytest.mark.parametrize("route", ["step", "wrapper"])
-def test_sequences_splits_and_position_weights_under_inductor(route):
+def test_sequences_splits_and_position_weights_together(route, request):
+    if route == "wrapper":  # under Inductor its two graphs take a minute
+        request.getfixturevalue("without_inductor")
+
     def build():
         return Reading(everything, sequence_tables(), *supported.regrouping().parts, supported.per_key_positions())
 

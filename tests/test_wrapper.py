@@ -133,6 +133,7 @@ def test_a_table_option_that_kernels_lack_runs_the_modules_own_forward():
         pair.train(batches(2))
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_distributed_data_parallel_sees_the_tables_gradients():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -33,6 +33,9 @@ def join_slices(graph: fx.Graph) -> None:
 
 
 def _narrow(graph: fx.Graph, dim: int, source: fx.Node, start: int, end: int) -> fx.Node:
+    size = source.meta["example_value"].size(dim)
+    if start == 0 and isinstance(size, int) and end == size:
+        return source
     node = graph.call_function(torch.narrow, (source, dim, start, end - start))
     node.meta["example_value"] = source.meta["example_value"].narrow(dim, start, end - start)
     return node

@@ -77,7 +77,7 @@ static void find_turned_nonzeros(const Product& p, const Block& block, uint64_t*
 
 // One word of depth, for all of a block's rows.
 struct Band {
-  const uint64_t* bits;
+  const uint64_t *bits, *needed;  // a row is left alone where `needed` is given and zero
   const float *left, *packed;
   int64_t rows, columns, row_step, depth_step;
   const float* start;
@@ -105,14 +105,15 @@ static void multiply_band(const Band& band) {
   UNROLLED for (int p = 0; p < PIECES; ++p) at[p] = p < PIECES - 2 ? p * LANES : least(p * LANES, b.columns - LANES);
 #define EACH_PIECE UNROLLED for (int p = 0; p < PIECES; ++p)
   for (int64_t i = 0; i < b.rows; ++i) {
+    if (i < WORD) prefetch_word<0, 2>(b.upcoming + i * b.upcoming_stride);
+    if (b.needed && !b.needed[i]) continue;
     const float* left = b.left + i * b.row_step;
     float* out = b.out + i * b.out_stride;
     Floats sums[PIECES];
     EACH_PIECE sums[p] = load(b.start + i * b.start_stride + at[p]);
-    if (i < WORD) prefetch_word<0, 2>(b.upcoming + i * b.upcoming_stride);
     if (b.depth_step == 1) prefetch_word(left + 2 * b.row_step);
     if (b.gate) prefetch_word(b.gate + (i + 2) * b.gate_stride);
-    prefetch_word<1>(out + 3 * b.out_stride);
+    prefetch_word<1>(b.adds ? out : out + 3 * b.out_stride);
     for (uint64_t bits = b.bits[i]; bits; bits &= bits - 1) {
       const int64_t k = __builtin_ctzll(bits);
       const float factor = left[k * b.depth_step], *row = b.packed + k * BAND;
@@ -142,12 +143,17 @@ constexpr int64_t MOST_ROWS = 128 * TILE_ROWS;  // of a block
 static bool multiply_sparse_block(const Product& p, const Block& block, Room& room) {
   const int64_t rows = block.bottom - block.top, columns = block.end - block.first, words = word_count(p);
   float* packed = room.floats.reserve((WORD + 1 + MOST_ROWS) * BAND);
-  uint64_t* bits = room.bits.reserve(words * rows);
+  uint64_t* bits = room.bits.reserve((words + 1) * rows);
   if (!packed || !bits) return false;
   float *first_sums = packed + WORD * BAND, *sums = first_sums + BAND;
   float* row_sums = block.first == 0 ? p.row_sums : nullptr;
   if (room.bits_of != &p || room.bits_from != block.top || row_sums) {
     p.left.turned ? find_turned_nonzeros(p, block, bits, row_sums) : find_nonzeros(p, block, bits);
+    for (int64_t i = 0; i < rows && p.adds; ++i) {  // a unit that was off for the whole batch takes no step
+      uint64_t any = 0;
+      for (int64_t word = 0; word < words; ++word) any |= bits[word * rows + i];
+      bits[words * rows + i] = any;
+    }
     room.bits_of = &p;
     room.bits_from = block.top;
   }
@@ -164,9 +170,10 @@ static bool multiply_sparse_block(const Product& p, const Block& block, Room& ro
     const float* upcoming = p.right.turned ? p.right.data + block.first * p.right.stride + end
                                            : p.right.data + end * p.right.stride + block.first;
     MULTIPLY_BAND[(columns - 1) / (2 * LANES)](
-        {bits + word * rows, p.left.data + block.top * row_step + top * depth_step, packed, rows, columns, row_step,
-         depth_step, word ? sums : first_sums, word ? BAND : 0, last ? out : sums, last ? p.out_stride : BAND,
-         last ? gate : nullptr, p.columns, last && p.relu, last && p.adds, p.scale, upcoming, p.right.stride});
+        {bits + word * rows, p.adds ? bits + words * rows : nullptr, p.left.data + block.top * row_step + top * depth_step,
+         packed, rows, columns, row_step, depth_step, word ? sums : first_sums, word ? BAND : 0, last ? out : sums,
+         last ? p.out_stride : BAND, last ? gate : nullptr, p.columns, last && p.relu, last && p.adds, p.scale, upcoming,
+         p.right.stride});
   }
   return true;
 }
