@@ -26,7 +26,7 @@ def convert(rows: list[list[int]]) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Converted(_ChainedSource):
+class _Converted(_ChainedSource):  # type: ignore[valid-type, misc]
     @property
     def _name_template(self) -> str:
         return "as_tensor({0})"

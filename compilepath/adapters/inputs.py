@@ -30,7 +30,7 @@ def _collect(values: Iterable[object], dims: Dims, seen: set[int], depth: int) -
                 dims.append((value, 0))
         elif depth and id(value) not in seen:
             seen.add(id(value))
-            members, read = _readers(type(value), len(BATCH_TYPES))
+            members, read = _readers(type(value), len(BATCH_TYPES))  # type: ignore[arg-type]
             if read is not None:
                 dims += read(value)
             elif members is not None:

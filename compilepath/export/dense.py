@@ -69,7 +69,8 @@ def fuse_dense(module: fx.GraphModule) -> None:
 
 
 def _fuse_linear(node: Any) -> None:
-    x, weight, bias = (*node.args, None)[:3]
+    given: Any = (*node.args, None)
+    x, weight, bias = given[:3]
     if not (_is_served(node, 2) and _is_served(x, 2) and _is_served(weight, 2) and (not bias or _is_served(bias, 1))):
         return
     shape = weight.meta["val"].shape
