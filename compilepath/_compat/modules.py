@@ -48,7 +48,7 @@ def attached_optimizers(parameter: Tensor) -> list[Optimizer]:
 
 
 def attached_hooks(parameter: Tensor) -> dict[int, Any]:
-    """The hooks that step its attached optimizer. `DistributedDataParallel` removes them, and steps it after averaging."""
+    """The hooks that step its attached optimizer. `DistributedDataParallel` removes them and does the stepping."""
     registry = sys.modules["torch.distributed.optim.apply_optimizer_in_backward"]
     return registry.param_to_optim_hook_handle_map[parameter][0].hooks_dict_ref()
 
