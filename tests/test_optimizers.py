@@ -153,6 +153,8 @@ def test_changes_between_steps_are_followed():
         bag = model.tables.embedding_bags["table1"]
         bag.weight = nn.Parameter(torch.ones(50, 8))
         optimizers[0].add_param_group({"params": [bag.weight]})
+        if torch.__version__ < "2.12":  # whose Adagrad makes no state for a later group
+            optimizers[0].state.update(optim.Adagrad([bag.weight]).state)
 
     def adopt(model, optimizers):
         optimizers[1].add_param_group({"params": [model.head.bias], "momentum": 0.9})

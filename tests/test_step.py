@@ -55,6 +55,20 @@ def test_loss_fn_with_keywords_and_a_dict_output():
     pair.check()
 
 
+def test_slices_of_the_batch_dimension_serve_every_size():
+    def loss_fn(model, batch):
+        _, scores = model(batch)
+        return scores.diff().pow(2).sum() / 10 + scores[1:-1].sum() / 10, scores[2:]
+
+    pair = Pair(loss_fn=loss_fn)
+    for seed, samples in enumerate((6, 9, 2, 3, 40)):
+        output = pair.step(batch(seed, samples))
+        expected = loop_step(lambda each: loss_fn(pair.reference, each), pair.optimizers[1], batch(seed, samples))
+        torch.testing.assert_close(list(output), list(expected), **CLOSE)
+    pair.check()
+    assert graphs_compiled() == 1
+
+
 def test_an_output_with_no_loss_is_explained():
     model = Ranker()
     with pytest.raises(ValueError, match="pass loss_fn"):

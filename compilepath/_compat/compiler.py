@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from compilepath._compat.old_inductor import for_every_size
+from compilepath._compat.old_inductor import for_every_size, with_empty_softmax
 from compilepath._compat.probe import require
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ def run_inductor(
     hook = "post_grad_custom_pre_pass"
     users_pass = settings.get(hook, getattr(_inductor_config, hook))
     ours = _Passes(passes, users_pass)
-    return _compile_fx(graph, list(inputs), inner_compile=lower or _lower, config_patches={**settings, hook: ours})
+    keywords = {"config_patches": {**settings, hook: ours}, **with_empty_softmax(settings)}
+    return _compile_fx(graph, list(inputs), inner_compile=lower or _lower, **keywords)
 
 
 def run_inductor_on_forward(

@@ -1,4 +1,4 @@
-"""Keeps torch 2.11's Inductor from fitting code to the first batch's sizes. Later releases need none of this."""
+"""Makes torch 2.11's Inductor serve every size of batch. Later releases need none of this."""
 
 import contextlib
 import functools
@@ -7,17 +7,39 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from compilepath._compat.old_slices import lowering_by_formula
 from compilepath._compat.probe import require
 
 
 def for_every_size(lower: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(lower)
     def lower_for_every_size(*arguments: Any, **keywords: Any) -> Any:
-        with _unguarded_sums(), _unguarded_reshapes():
+        with _unguarded_sums(), _unguarded_reshapes(), lowering_by_formula():
             return lower(*arguments, **keywords)
 
     return lower_for_every_size
+
+
+def with_empty_softmax(settings: dict[str, Any]) -> dict[str, Any]:
+    """Keywords for `compile_fx`. Its softmax asserts that a length which depends on data is not zero."""
+    if hasattr(require("torch._decomp:decompositions"), "_softmax_unbacked_safe_amax"):
+        return {}
+    with require("torch._inductor:config").patch(settings):
+        table = dict(require("torch._inductor.decomposition:select_decomp_table")())
+    for op in (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default):
+        table[op] = functools.partial(_padded_softmax, table[op])
+    return {"decompositions": table}
+
+
+def _padded_softmax(softmax: Callable[..., Tensor], x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    if not x.dim() or not free_unbacked_symbols(x.size(dim)):
+        return softmax(x, dim, half_to_float)
+    nothing = torch.full_like(x.sum(dim, keepdim=True), -math.inf)
+    return softmax(torch.cat([x, nothing], dim), dim, half_to_float).narrow(dim, 0, x.size(dim)).contiguous()
 
 
 @contextlib.contextmanager
@@ -67,6 +89,10 @@ def _unguarded_reshapes() -> contextlib.AbstractContextManager[None]:
 
 
 def _index_before_reshape(old: Sequence[Any], new: Sequence[Any], index: Sequence[Any]) -> tuple[Any, ...]:
-    modular = require("torch.utils._sympy.functions:ModularIndexing")
+    modular, quotient, larger = (
+        require(f"torch.utils._sympy.functions:{name}") for name in ("ModularIndexing", "FloorDiv", "Max")
+    )
     flat = sympy.Add(*(each * math.prod(new[dim + 1 :]) for dim, each in enumerate(index)))
-    return tuple(modular(flat, sympy.sympify(math.prod(old[dim + 1 :])), size) for dim, size in enumerate(old))
+    sizes = [larger(size, 1) for size in old]  # Inductor tries the result on the first batch, which may be empty
+    steps = [sympy.sympify(math.prod(sizes[dim + 1 :])) for dim in range(len(old))]
+    return tuple(modular(flat, step, sizes[dim]) if dim else quotient(flat, step) for dim, step in enumerate(steps))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from compilepath._compat import old_slices
 from compilepath._compat.probe import require
 
 _shape_config = require("torch.fx.experimental:_config")
@@ -15,14 +16,25 @@ check = require("torch:_check")
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 # Each of these returns the function that undoes it. `config.patch` would cost ten times as much, on every step.
-keep_zero_and_one_symbolic: Callable[[], Callable[[], None]] = _shape_config._make_closure_patcher(
-    backed_size_oblivious=True
-)
+_size_oblivious: Callable[[], Callable[[], None]] = _shape_config._make_closure_patcher(backed_size_oblivious=True)
 trace_whole_models: Callable[[], Callable[[], None]] = _dynamo_config._make_closure_patcher(
     skip_nnmodule_hook_guards=False,  # by default a hook added after the first call never runs
     optimize_ddp=False,  # it compiles a graph in pieces, on fake inputs
     recompile_limit=32,  # training, evaluation, id types and a batch of one multiply
 )
+
+
+def keep_zero_and_one_symbolic() -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    if not old_slices.NEEDED:
+        return _size_oblivious()
+    undo_sizes, undo_slices = _size_oblivious(), old_slices.trace_by_formula()
+
+    def undo() -> None:
+        undo_slices()
+        undo_sizes()
+
+    return undo
 
 
 def mark_dynamic(dims: Iterable[tuple[Tensor, int]]) -> list[Tensor]:

@@ -138,7 +138,8 @@ def _call_activation_hook(chain: list[Tensor], site: int, grad: Tensor | None, *
     chain[0], *results = run_activation_hook(chain[0], site, grads, [len(part) for part in tuples])
     if not tuples:
         return results[0]
-    return tuple(None if each is None else results.pop(0) for each in tuples[0])
+    remaining = iter(results)
+    return tuple(None if each is None else next(remaining) for each in tuples[0])
 
 
 def _gradients(

@@ -104,6 +104,12 @@ def _lengths(original: Original, jagged: Any) -> Tensor:
     return jagged._lengths
 
 
+def _to_padded(original: Original, jagged: Any, desired_length: Any = None, padding_value: float = 0.0) -> Any:
+    """TorchRec 1.6 takes the longest length as a plain number, which a trace does not have."""
+    width = size_from(jagged.lengths().max()) if desired_length is None else desired_length
+    return original(jagged, width, padding_value)
+
+
 def _sizes(features: Any, name: str, total: Any) -> list[Any]:
     trace, segments = active(), segments_of(features)
     if (segments, name) not in trace.cache:
@@ -237,6 +243,8 @@ def register(adapters: Adapters) -> None:
     adapters.patches += [Patch(KeyedJaggedTensor, name, traced) for name, traced in methods.items()]
     adapters.patches += [
         Patch(JaggedTensor, "lengths", _lengths),
+        Patch(JaggedTensor, "to_padded_dense", _to_padded),
+        Patch(JaggedTensor, "to_padded_dense_weights", _to_padded),
         Patch(KeyedTensor, "regroup", regroup_keyed),
         Patch(ComputeKJTToJTDict, "forward", lambda _, module, keyed_jagged_tensor: keyed_jagged_tensor.to_dict()),
     ]
