@@ -88,7 +88,7 @@ def _is_transpose(node: Any, x: fx.Node) -> bool:
         return all(isinstance(dim, int) for dim in rest) and {dim % 3 for dim in rest} == {1, 2}
     if node.target in (torch.permute, "permute"):
         return tuple(rest[0] if len(rest) == 1 else rest) == (0, 2, 1)
-    return node.target is getattr and rest == ("mT",)
+    return node.target is torch.ops.aten.mT or (node.target is getattr and rest == ("mT",))
 
 
 def _are_pairs(indices: tuple[Any, ...]) -> bool:
