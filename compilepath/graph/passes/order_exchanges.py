@@ -1,5 +1,7 @@
 """Keeps an id exchange inside the graph in its place among the collectives."""
 
+from typing import Any
+
 from torch import fx
 
 
@@ -18,4 +20,5 @@ def order_exchanges(graph: fx.Graph) -> None:
 
 
 def _name(node: fx.Node) -> str | None:
-    return node.target.name() if hasattr(node.target, "overloadpacket") else None
+    target: Any = node.target
+    return target.name() if hasattr(target, "overloadpacket") else None
