@@ -69,6 +69,29 @@ def test_slices_of_the_batch_dimension_serve_every_size():
     assert graphs_compiled() == 1
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda: torch.compiler.set_stance("force_eager"),
+        lambda: torch.compiler.set_stance("eager_on_recompile"),
+        lambda: torch.compiler.set_stance("eager_then_compile"),
+        lambda: torch.compiler.set_stance("aot_eager_then_compile"),
+        lambda: torch.compiler.set_stance(force_backend="eager"),
+        lambda: torch._dynamo.config.patch(disable=True),
+    ],
+    ids=["force_eager", "eager_on_recompile", "eager_then_compile", "aot_eager_first", "force_backend", "disable"],
+)
+@pytest.mark.usefixtures("without_inductor")
+def test_the_step_trains_while_torch_compile_is_switched_off(switch, hooked):
+    pair = Pair(one_table_in_backward)
+    for model in pair.models if hooked else ():
+        model.head.weight.register_hook(lambda grad: grad * 2)
+    with switch():
+        (message,) = slow_warnings(lambda: pair.train(batches(2)))
+    assert "torch.compile is switched off" in message
+
+
 def test_an_output_with_no_loss_is_explained():
     model = Ranker()
     with pytest.raises(ValueError, match="pass loss_fn"):

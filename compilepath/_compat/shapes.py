@@ -15,11 +15,12 @@ _constrain_as_size = require("torch.fx.experimental.symbolic_shapes:_constrain_r
 check = require("torch:_check")
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
-# Each of these returns the function that undoes it. `config.patch` would cost ten times as much, on every step.
+# Each of these returns the function that undoes it. `config.patch` would cost ten times as much, on every call.
 _size_oblivious: Callable[[], Callable[[], None]] = _shape_config._make_closure_patcher(backed_size_oblivious=True)
 trace_whole_models: Callable[[], Callable[[], None]] = _dynamo_config._make_closure_patcher(
     skip_nnmodule_hook_guards=False,  # by default a hook added after the first call never runs
     optimize_ddp=False,  # it compiles a graph in pieces, on fake inputs
+    record_runtime_overhead=False,  # its profiler marks cost 50 µs a step
     recompile_limit=32,  # training, evaluation, id types and a batch of one multiply
 )
 

@@ -1,4 +1,4 @@
-"""What traced code can ask of Dynamo. The public functions here are called from inside a trace."""
+"""What traced code can ask of Dynamo. Most of the public functions here are called from inside a trace."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,9 @@ from compilepath.errors import InvalidBatchError
 
 comptime = require("torch._dynamo.comptime:comptime")
 graph_break = require("torch._dynamo:graph_break")
+without_compiling = require("torch._dynamo:run")  # uses a function's graphs, and runs it as it is if none fits
 
+_eval_frame = require("torch._dynamo:eval_frame")
 _current_translator = require("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
 _VariableBuilder = require("torch._dynamo.variables.builder:VariableBuilder")
 _constant = require("torch._dynamo.variables:ConstantVariable.create")
@@ -37,6 +39,12 @@ def untraced(function: Callable[..., Any]) -> Any:
 
 class BatchRefusedWhileTracing(InvalidBatchError, AssertionError):
     """Dynamo reports other exceptions as its own bugs, but lets an `AssertionError` through."""
+
+
+def backend_is_overridden() -> bool:
+    """Whether `torch.compiler.set_stance` would hand a traced graph to another backend than the one asked for."""
+    stance = _eval_frame._stance
+    return stance.backend is not None or stance.stance == "aot_eager_then_compile"
 
 
 def active_backend() -> tuple[object, dict[str, Any]]:

@@ -15,7 +15,7 @@ from compilepath.graph.entry import Entry
 from compilepath.graph.gradients import Gradients, origin
 from compilepath.graph.nodes import calls_to
 from compilepath.graph.plan import Hooks, Training
-from compilepath.graph.program import Declined, Outdated, Program, raising_when_run
+from compilepath.graph.program import Declined, Outdated, Program, raising_when_run, require_tracing
 from compilepath.graph.settings import Settings
 from compilepath.ops.fbgemm import fbgemm_backward
 from compilepath.ops.hooks import run_activation_hook
@@ -51,6 +51,7 @@ class Backward:
         function, calls = graph.forward, hooks is Hooks.CALLED
 
         def backward(sound: Tensor, handle: Tensor, inputs: list[Tensor], carriers: list[Any], *rest: Any) -> None:
+            require_tracing()
             chain = [handle]
             arguments = (inputs, [each.size(0) if isinstance(each, Tensor) else each for each in carriers], *rest)
             grads = function(*arguments, chain) if calls else function(*arguments)

@@ -21,6 +21,8 @@ from compilepath.graph.updates import append_updates
 from compilepath.optim.slots import NeedsEager
 from compilepath.sparse import faults
 
+SWITCHED_OFF = "torch.compile is switched off or given another backend"
+
 
 class Declined(Exception):
     """The graph did not run and changed nothing. Until `watch` sees a change, it would decline again."""
@@ -32,6 +34,12 @@ class Declined(Exception):
 
 class Outdated(Exception):
     """The graph did not run: the optimizers have changed in a way that needs another one."""
+
+
+def require_tracing() -> None:
+    """For a function whose backend adds the training: run as it is, it would train nothing."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise Declined(SWITCHED_OFF, None)
 
 
 def raising_when_run(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import torch
 from compilepath import adapters
 from compilepath._compat import compiled_autograd, shapes
 from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath._compat.tracing import backend_is_overridden
 from compilepath._compat.watch import Watch
 from compilepath.adapters.inputs import varying_dims
 from compilepath.errors import OptimizerStateError, already_warned, warn_slow
@@ -18,7 +19,7 @@ from compilepath.graph.forward import ForwardBackend
 from compilepath.graph.gradients import NoLoss, mark_loss
 from compilepath.graph.parts import finish_in_parts, take_over_window
 from compilepath.graph.plan import Training
-from compilepath.graph.program import Declined, Outdated, StepBackend
+from compilepath.graph.program import SWITCHED_OFF, Declined, Outdated, StepBackend, require_tracing
 from compilepath.graph.settings import Settings
 
 _NO_LOSS = (
@@ -30,6 +31,7 @@ _NO_LOSS = (
 class _Route(ABC):
     def __init__(self, forward: Callable[..., Any], training: Training, settings: Settings) -> None:
         def marked_forward(*args: Any, **kwargs: Any) -> Any:
+            require_tracing()
             output = forward(*args, **kwargs)
             mark_loss(output)
             return output
@@ -47,6 +49,8 @@ class _Route(ABC):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises `Declined`, and remembers it."""
         try:
+            if backend_is_overridden():
+                raise Declined(SWITCHED_OFF, None)
             return self._run(args, kwargs)
         except Outdated:
             self._start_over()
