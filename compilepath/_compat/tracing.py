@@ -42,9 +42,9 @@ class BatchRefusedWhileTracing(InvalidBatchError, AssertionError):
 
 
 def backend_is_overridden() -> bool:
-    """Whether `torch.compiler.set_stance` would hand a traced graph to another backend than the one asked for."""
+    """Whether `torch.compiler.set_stance` would compile with another backend, or later and without `fullgraph`."""
     stance = _eval_frame._stance
-    return stance.backend is not None or stance.stance == "aot_eager_then_compile"
+    return stance.backend is not None or stance.stance in ("eager_then_compile", "aot_eager_then_compile")
 
 
 def active_backend() -> tuple[object, dict[str, Any]]:
