@@ -75,12 +75,10 @@ def test_slices_of_the_batch_dimension_serve_every_size():
     [
         lambda: torch.compiler.set_stance("force_eager"),
         lambda: torch.compiler.set_stance("eager_on_recompile"),
-        lambda: torch.compiler.set_stance("eager_then_compile"),
-        lambda: torch.compiler.set_stance("aot_eager_then_compile"),
         lambda: torch.compiler.set_stance(force_backend="eager"),
         lambda: torch._dynamo.config.patch(disable=True),
     ],
-    ids=["force_eager", "eager_on_recompile", "eager_then_compile", "aot_eager_first", "force_backend", "disable"],
+    ids=["force_eager", "eager_on_recompile", "force_backend", "disable"],
 )
 @pytest.mark.usefixtures("without_inductor")
 def test_the_step_trains_while_torch_compile_is_switched_off(switch, hooked):
@@ -90,6 +88,18 @@ def test_the_step_trains_while_torch_compile_is_switched_off(switch, hooked):
     with switch():
         (message,) = slow_warnings(lambda: pair.train(batches(2)))
     assert "torch.compile is switched off" in message
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
+@pytest.mark.usefixtures("without_inductor")
+def test_a_stance_that_waits_to_learn_sizes_does_not_delay_the_step(stance, hooked):
+    pair = Pair(one_table_in_backward)
+    for model in pair.models if hooked else ():
+        model.head.weight.register_hook(lambda grad: grad * 2)
+    with torch.compiler.set_stance(stance):
+        assert not slow_warnings(lambda: pair.train(batches(3)))
+        assert torch._dynamo.eval_frame._stance.stance == stance
 
 
 def test_an_output_with_no_loss_is_explained():

@@ -1,7 +1,9 @@
 """What traced code can ask of Dynamo. Most of the public functions here are called from inside a trace."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,9 +44,23 @@ class BatchRefusedWhileTracing(InvalidBatchError, AssertionError):
 
 
 def backend_is_overridden() -> bool:
-    """Whether `torch.compiler.set_stance` would compile with another backend, or later and without `fullgraph`."""
+    """Whether `torch.compiler.set_stance` would hand a traced graph to another backend than the one asked for."""
+    return _eval_frame._stance.backend is not None
+
+
+@contextmanager
+def compiling_at_once() -> Iterator[None]:
+    """Sets aside the stances that wait for a second call to learn which sizes vary.
+
+    They compile without `fullgraph`, and fail on a half-built `JaggedTensor`.
+    """
     stance = _eval_frame._stance
-    return stance.backend is not None or stance.stance in ("eager_then_compile", "aot_eager_then_compile")
+    if stance.stance in ("eager_then_compile", "aot_eager_then_compile"):
+        _eval_frame._stance = replace(stance, stance="default")
+    try:
+        yield
+    finally:
+        _eval_frame._stance = stance
 
 
 def active_backend() -> tuple[object, dict[str, Any]]:

@@ -10,7 +10,7 @@ import torch
 
 from compilepath import adapters
 from compilepath._compat import shapes
-from compilepath._compat.tracing import BatchRefusedWhileTracing, without_compiling
+from compilepath._compat.tracing import BatchRefusedWhileTracing, compiling_at_once, without_compiling
 from compilepath.adapters.inputs import varying_dims
 from compilepath.errors import InvalidBatchError
 
@@ -60,7 +60,8 @@ class Entry:
         marked = shapes.mark_dynamic(varying_dims((*args, *kwargs.values()))) if self._marks else []
         undo_shapes, undo_dynamo = shapes.keep_zero_and_one_symbolic(), shapes.trace_whole_models()
         try:
-            return self._compiled(*args, **kwargs)
+            with compiling_at_once():
+                return self._compiled(*args, **kwargs)
         except BatchRefusedWhileTracing as error:
             raise InvalidBatchError(str(error).partition("\n")[0]) from None
         finally:
