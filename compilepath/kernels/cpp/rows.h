@@ -156,9 +156,11 @@ INLINE void prefetch_row(const T* row) {
   if (bytes % 64 && 64 % bytes) __builtin_prefetch((const char*)row + bytes - 1, FOR_WRITING);
 }
 
-// How many rows ahead to prefetch: about 48 cache lines in flight.
+// How many rows ahead to prefetch. A lookup meets its hot rows again and again, and those are in cache already, so it
+// must look further than an update to keep as many cache lines in flight.
 constexpr int LINES_PER_ROW = (WIDTH * sizeof(Element) + 63) / 64;
-constexpr int AHEAD = LINES_PER_ROW > 12 ? 4 : LINES_PER_ROW < 2 ? 24 : 48 / LINES_PER_ROW;
+constexpr int LINES_AHEAD = ACTION == POOL ? 192 : 48;
+constexpr int AHEAD = LINES_PER_ROW > LINES_AHEAD / 4 ? 4 : LINES_AHEAD / (LINES_PER_ROW < 2 ? 2 : LINES_PER_ROW);
 
 // Waking other threads costs a few microseconds, which is the time for about this many row pieces.
 constexpr int64_t PARALLEL_WORK = 2048;
