@@ -7,6 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import Workload, build_batch, build_model, build_optimizer
 
+from compilepath.kernels.cpp import dense as dense_kernels
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -29,7 +31,10 @@ class Work:
 def measure_rates(side: int = 1024, copied_bytes: int = 256 << 20) -> Rates:
     left, right, product = torch.randn(3, side, side)
     source, target = torch.ones(2, copied_bytes // 4)
-    multiplying = min(timeit.repeat(lambda: torch.mm(left, right, out=product), number=1, repeat=10))
+    ways = [lambda: torch.mm(left, right, out=product)]
+    if dense_kernels.is_served():  # torch's product is far from the peak on some CPUs
+        ways.append(lambda: dense_kernels.layers(left, [right], [None], [0]))
+    multiplying = min(min(timeit.repeat(way, number=1, repeat=10)) for way in ways)
     copying = min(timeit.repeat(lambda: target.copy_(source), number=1, repeat=5))
     return Rates(2 * side**3 / multiplying, 2 * copied_bytes / copying)
 
