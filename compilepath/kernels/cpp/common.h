@@ -8,8 +8,8 @@
 
 enum Status { OK, BAD_BATCH, OUT_OF_MEMORY };
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // A row of `Bags.slots`.
 struct Slot {

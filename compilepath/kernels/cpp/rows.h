@@ -160,7 +160,7 @@ INLINE void prefetch_row(const T* row) {
 // must look further than an update to keep as many cache lines in flight.
 constexpr int LINES_PER_ROW = (WIDTH * sizeof(Element) + 63) / 64;
 constexpr int LINES_AHEAD = ACTION == POOL ? 192 : 48;
-constexpr int AHEAD = LINES_PER_ROW > LINES_AHEAD / 4 ? 4 : LINES_AHEAD / (LINES_PER_ROW < 2 ? 2 : LINES_PER_ROW);
+constexpr int AHEAD = most(4, LINES_AHEAD / most(2, LINES_PER_ROW));
 
 // Waking other threads costs a few microseconds, which is the time for about this many row pieces.
 constexpr int64_t PARALLEL_WORK = 2048;
