@@ -1,9 +1,7 @@
-"""What traced code can ask of Dynamo. Most of the public functions here are called from inside a trace."""
+"""What traced code can ask of Dynamo. The public functions here are called from inside a trace."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +13,7 @@ from compilepath.errors import InvalidBatchError
 
 comptime = require("torch._dynamo.comptime:comptime")
 graph_break = require("torch._dynamo:graph_break")
-without_compiling = require("torch._dynamo:run")  # uses a function's graphs, and runs it as it is if none fits
 
-_eval_frame = require("torch._dynamo:eval_frame")
 _current_translator = require("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
 _VariableBuilder = require("torch._dynamo.variables.builder:VariableBuilder")
 _constant = require("torch._dynamo.variables:ConstantVariable.create")
@@ -41,26 +37,6 @@ def untraced(function: Callable[..., Any]) -> Any:
 
 class BatchRefusedWhileTracing(InvalidBatchError, AssertionError):
     """Dynamo reports other exceptions as its own bugs, but lets an `AssertionError` through."""
-
-
-def backend_is_overridden() -> bool:
-    """Whether `torch.compiler.set_stance` would hand a traced graph to another backend than the one asked for."""
-    return _eval_frame._stance.backend is not None
-
-
-@contextmanager
-def compiling_at_once() -> Iterator[None]:
-    """Sets aside the stances that wait for a second call to learn which sizes vary.
-
-    They compile without `fullgraph`, and fail on a half-built `JaggedTensor`.
-    """
-    stance = _eval_frame._stance
-    if stance.stance in ("eager_then_compile", "aot_eager_then_compile"):
-        _eval_frame._stance = replace(stance, stance="default")
-    try:
-        yield
-    finally:
-        _eval_frame._stance = stance
 
 
 def active_backend() -> tuple[object, dict[str, Any]]:

@@ -10,7 +10,8 @@ import torch
 
 from compilepath import adapters
 from compilepath._compat import shapes
-from compilepath._compat.tracing import BatchRefusedWhileTracing, compiling_at_once, without_compiling
+from compilepath._compat.stances import compiling_at_once, without_compiling
+from compilepath._compat.tracing import BatchRefusedWhileTracing
 from compilepath.adapters.inputs import varying_dims
 from compilepath.errors import InvalidBatchError
 

@@ -9,7 +9,7 @@ import torch
 from compilepath import adapters
 from compilepath._compat import compiled_autograd, shapes
 from compilepath._compat.compiler import NOT_ONE_GRAPH
-from compilepath._compat.tracing import backend_is_overridden
+from compilepath._compat.stances import backend_is_overridden
 from compilepath._compat.watch import Watch
 from compilepath.adapters.inputs import varying_dims
 from compilepath.errors import OptimizerStateError, already_warned, warn_slow
