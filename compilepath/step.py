@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from compilepath.distributed import Exchange, sharded_model
+from compilepath.distributed.streams import Event
 from compilepath.errors import InvalidBatchError
 from compilepath.graph.accumulation import Accumulation
 from compilepath.graph.plan import Training
@@ -60,7 +61,7 @@ class Step:
         settings: Settings,
         captures: bool = False,
     ) -> None:
-        self._sharded = sharded_model(model, settings.kernels)
+        self._sharded = sharded_model(model, settings.kernels, settings.replays)
         if self._sharded is not None:
             model, training = self._sharded.module, replace(training, sharded=self._sharded)
 
@@ -73,12 +74,14 @@ class Step:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._finish(self._start(args, kwargs), args, kwargs)
 
-    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange | None:
-        return None if self._sharded is None else self._sharded.start(self._forward, args, kwargs)
+    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrived: Event = None) -> Exchange | None:
+        return None if self._sharded is None else self._sharded.start(self._forward, args, kwargs, arrived)
 
     def _finish(
         self, exchange: Exchange | None, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool = True
     ) -> Any:
+        if exchange is not None:
+            args, kwargs = exchange.arguments
         verdicts = self._training.verdicts
         verdicts.number += 1
         try:

@@ -7,9 +7,13 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from compilepath.distributed.streams import Event
+
 
 class Exchange(Protocol):
     """One call's ids, on their way to the ranks that hold their tables. The call runs inside `with exchange`."""
+
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]  # for the call; on the device, if they were given on the host
 
     def advance(self) -> None: ...
 
@@ -23,8 +27,13 @@ class ShardedModel(Protocol):
 
     module: nn.Module  # inside `with exchange`, calling it goes through no `DistributedDataParallel`
 
-    def start(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
-        """Begins the exchange for `forward(*args, **kwargs)`, which calls `module`."""
+    def start(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], arrived: Event = None
+    ) -> Exchange:
+        """Begins the exchange for `forward(*args, **kwargs)`, which calls `module`.
+
+        `arrived` follows the copy of the arguments to the device. Without it, they follow the current stream's work.
+        """
 
     def is_replicated(self, parameter: Tensor) -> bool:
         """Whether other ranks hold copies of it, so that its gradient must be averaged."""
@@ -45,8 +54,8 @@ def install() -> None:
         importlib.import_module(f"{__name__}.lookup").install()
 
 
-def sharded_model(model: nn.Module, kernels: str = "auto") -> ShardedModel | None:
-    """None unless the model is a `DistributedModelParallel`, or holds one."""
+def sharded_model(model: nn.Module, kernels: str = "auto", replays: bool = False) -> ShardedModel | None:
+    """None unless the model is a `DistributedModelParallel`, or holds one. `replays` keeps its sizes steady."""
     library = sys.modules.get("torchrec.distributed.model_parallel")
     if library is None or not isinstance(model, nn.Module):
         return None
@@ -56,4 +65,4 @@ def sharded_model(model: nn.Module, kernels: str = "auto") -> ShardedModel | Non
     from compilepath.distributed.model import Sharded
 
     install()
-    return Sharded(model, wrappers, kernels)
+    return Sharded(model, wrappers, kernels, replays)

@@ -9,8 +9,8 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from compilepath._compat import shapes
-from compilepath.adapters.inputs import varying_dims
 from compilepath.adapters.torchrec_batch import key_order, raw_bags
+from compilepath.distributed import streams
 from compilepath.distributed.finder import Found, Site
 from compilepath.distributed.preprocessed import install_results
 from compilepath.distributed.steps import Call, Lost
@@ -20,10 +20,14 @@ from compilepath.errors import InvalidBatchError
 
 class Model(Protocol):
     ranks: Ranks
+    replays: bool
+    stream: streams.SideStream
 
     def mode(self) -> object: ...
 
-    def inputs(self, forward: Callable[..., Any], call: Call, again: bool) -> Found: ...
+    def known_inputs(self, forward: Callable[..., Any]) -> Found | None: ...
+
+    def find_inputs(self, forward: Callable[..., Any], call: Call) -> Found: ...
 
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None: ...
 
@@ -31,19 +35,36 @@ class Model(Protocol):
 
 
 class CallExchange:
+    """Runs on a side stream. The host reads the sizes from there, and so never waits for the running step."""
+
     def __init__(
-        self, model: Model, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], under_ddp: bool
+        self,
+        model: Model,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arrived: streams.Event,
+        under_ddp: bool,
     ) -> None:
-        self._model, self._forward, self._arguments = model, forward, (args, kwargs)
-        self._under_ddp = under_ddp
-        self._stream: Any = None
+        self._model, self._forward, self.arguments = model, forward, (args, kwargs)
+        self._device, self._arrived, self._under_ddp = model.ranks.device, arrived, under_ddp
         self._begin(again=False)
 
     def _begin(self, again: bool) -> None:
-        model = self._model
-        call = self._call = Call(*self._arguments, {})
-        self._mode = model.mode()
-        self._sites, checks, error = model.inputs(self._forward, call, again)
+        model, ready = self._model, self._arrived
+        self._call, self._mode = Call(*self.arguments, {}), model.mode()
+        found = None if again else model.known_inputs(self._forward)
+        if found is None:  # the search runs the model, so it belongs on the stream that trains it
+            streams.receive(self.arguments, ready, self._device)
+            found, ready = model.find_inputs(self._forward, self._call), streams.mark(self._device)
+        with model.stream.current():
+            streams.receive(self.arguments, ready, self._device)
+            self._send_sizes(found)
+            self._sent = streams.mark(self._device)
+
+    def _send_sizes(self, found: Found) -> None:
+        model, call = self._model, self._call
+        self._sites, checks, error = found
         self._features: list[Any] = []
         outgoing, failure = [], None if error is None else Failure(Status.BAD, error)
         try:
@@ -54,7 +75,7 @@ class CallExchange:
                         raise Lost(f"{site.step} is a {type(features).__name__}, not a KeyedJaggedTensor")
                     self._features.append(features)
                     raw = raw_bags(features, site.port.placement.layout.weighted)
-                    outgoing.append(site.port.sender.pack(key_order(features), raw))
+                    outgoing.append(site.port.sender.pack(key_order(features), raw, model.replays))
                 for check, step in checks:
                     with suppress(Lost):
                         check(step.follow(call))
@@ -63,36 +84,28 @@ class CallExchange:
         except Exception as other:  # it reaches the caller in this batch's turn, and the other ranks hear of it
             failure = Failure(Status.BAD, other)
         self._transfer = Transfer(model.ranks, [site.port for site in self._sites], outgoing, failure)
-        self._note_stream()
-
-    def _note_stream(self) -> None:
-        device = self._model.ranks.device
-        if device.type == "cuda":
-            self._stream, self._done = torch.cuda.current_stream(device), torch.cuda.Event()
-            self._done.record(self._stream)
-
-    def _join_stream(self) -> None:
-        """The stages may run on different streams."""
-        if self._stream is not None and (stream := torch.cuda.current_stream(self._stream.device)) != self._stream:
-            stream.wait_event(self._done)
-            results = [tensor for tensor, _ in varying_dims([each.value for each in self._call.results.values()])]
-            for tensor in (*self._transfer.tensors(), *results):
-                if tensor.is_cuda:
-                    tensor.record_stream(stream)
 
     def advance(self) -> None:
-        self._join_stream()
-        self._transfer.advance()
-        self._note_stream()
+        with self._model.stream.current():
+            self._transfer.advance()
+            self._sent = streams.mark(self._device)
+
+    def _receive(self) -> None:
+        """Hands all that the graph will read to the current stream."""
+        if self._sent is not None:
+            results = [each.value for each in self._call.results.values()]
+            streams.receive((self.arguments, self._transfer.tensors(), results), self._sent, self._device)
 
     def __enter__(self) -> None:
         with ExitStack() as undo:
             self._model.take_over(undo, self._under_ddp)
-            self._join_stream()
             if self._mode != self._model.mode():
                 self._begin(again=False)  # the model may read other inputs in this mode
+            self.advance()
             if self._transfer.is_lost_everywhere():
                 self._begin(again=True)
+                self.advance()
+            self._receive()
             for site, features, inputs in zip(self._sites, self._features, self._transfer.finish()):
                 shapes.mark_dynamic((tensor, 0) for name, tensor in inputs.items() if _varies(name, site))
                 vars(features)[site.port.attribute] = SimpleNamespace(**inputs)

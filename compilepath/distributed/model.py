@@ -13,7 +13,7 @@ from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 from compilepath import adapters
 from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
-from compilepath.distributed import reducers
+from compilepath.distributed import reducers, streams
 from compilepath.distributed.exchange import CallExchange
 from compilepath.distributed.finder import TAKE_SIZES, Found, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
@@ -32,7 +32,7 @@ _running: list[nn.Module] = []
 class Sharded:
     """Makes no collective call until its first exchange."""
 
-    def __init__(self, model: nn.Module, wrappers: Sequence[Any], kernels: str) -> None:
+    def __init__(self, model: nn.Module, wrappers: Sequence[Any], kernels: str, replays: bool) -> None:
         if len(wrappers) > 1:
             raise NotImplementedError("the model holds several DistributedModelParallel modules; compile each alone")
         self.module, self._wrapper, self._kernels = model, wrappers[0], kernels
@@ -43,6 +43,8 @@ class Sharded:
             raise NotImplementedError("a DistributedModelParallel whose dense part uses FSDP is not supported")
         device = torch.empty(0, device=self._wrapper.device).device
         self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
+        self.replays = replays
+        self.stream, self._copier = streams.SideStream(device), streams.Copier(device)
         adapters.install()
         self._wrapped: Any = None
         self._found: dict[tuple[Any, object], Found] = {}
@@ -82,11 +84,22 @@ class Sharded:
         self._found.clear()
 
     def start(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], under_ddp: bool = False
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arrived: streams.Event = None,
+        under_ddp: bool = False,
     ) -> CallExchange:
         self._require_in_step()
         self._read()
-        return CallExchange(self, forward, args, kwargs, under_ddp)
+        device = self.ranks.device
+        if arrived is None and device.type == "cuda":
+            if under_ddp or any(tensor.is_cuda for tensor in streams.tensors_in((args, kwargs))):
+                arrived = streams.mark(device)
+            else:  # copied on a side stream, the batch is sent on without waiting for the running step
+                (args, kwargs), arrived = self._copier.send((args, kwargs))
+        return CallExchange(self, forward, args, kwargs, arrived, under_ddp)
 
     def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(vars(each) is vars(self._wrapper) for each in _running):  # a step's loss_fn calls the compiled model
@@ -120,11 +133,12 @@ class Sharded:
         """When this changes, the inputs must be found again."""
         return self.module.training, tuple(id(each) for each in TAKE_SIZES if each in self._modules)
 
-    def inputs(self, forward: Callable[..., Any], call: Call, again: bool) -> Found:
+    def known_inputs(self, forward: Callable[..., Any]) -> Found | None:
+        return self._found.get((forward, self.mode()))
+
+    def find_inputs(self, forward: Callable[..., Any], call: Call) -> Found:
         """The calls whose input is known ahead, on all ranks alike. If this rank could not tell, only its error."""
         key = (forward, self.mode())
-        if key in self._found and not again:
-            return self._found[key]
         usable = [port for port in self._ports.values() if not port.obstacle]
         if not usable and not self._checks:
             return Found([], [])

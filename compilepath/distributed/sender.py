@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compilepath.distributed.bag_capacities import BagCapacities
 from compilepath.distributed.placement import Piece, Placement
-from compilepath.distributed.spans import carrier, firsts, join, upload
+from compilepath.distributed.spans import carrier, firsts, join, positions, upload
 from compilepath.kernels.tables import Kernels, TableSet
 from compilepath.ops.jagged import exclusive_sums
 from compilepath.ops.lookup import usable_ids
@@ -81,6 +82,7 @@ class Sender:
         self._split = self._features[self._is_split].reshape(self._ranks, -1)[0]
         self._blocks, self._row_bounds = self._describe_row_shards()
         self._map_columns(pieces, placement.unit)
+        self._capacities = BagCapacities(len(layout.features))
 
     def _describe_row_shards(self) -> tuple[Tensor, list[Tensor] | None]:
         bounds = [self._placement.row_bounds[feature] for feature in self._split.tolist()]
@@ -117,9 +119,14 @@ class Sender:
         self.summed = (first_split // unit, len(self._summed), self._means is not None)
         self.picks_width = len(self._sources) // (1 if self._placement.pooled else len(layout.features))
 
-    def pack(self, order: KeyOrder, raw: RawBags) -> Outgoing:
-        """Raises `InvalidBatchError`. The result shares no memory with the batch."""
+    def pack(self, order: KeyOrder, raw: RawBags, pads: bool = False) -> Outgoing:
+        """Raises `InvalidBatchError`. The result shares no memory with the batch.
+
+        `pads` fills a variable batch up with empty bags, so that the graph's sizes repeat and it can be replayed.
+        """
         batch, pooled = self._check(order, raw), self._placement.pooled
+        if pads and pooled and raw.inverse is not None:
+            batch = self._padded(batch)
         raw = batch.raw
         lengths, ids = raw.lengths.to(self.id_type), raw.ids.to(self.id_type)
         weights = None if raw.weights is None else raw.weights.detach().float()
@@ -150,6 +157,12 @@ class Sender:
         raw, samples, starts, slots = check_batch(self._tables, order, raw)
         first_bags, bags, rows, begins, ends = torch.cat([slots, starts[slots[:, :2].cumsum(1)]], 1).cpu().numpy().T
         return _Checked(raw, samples, starts, first_bags, bags, rows, begins, ends - begins)
+
+    def _padded(self, batch: _Checked) -> _Checked:
+        bags, given = self._capacities.holding(batch.bags, batch.samples), batch.raw.lengths
+        lengths = given.new_zeros(int(bags.sum()))
+        lengths[positions(firsts(bags), batch.bags, self._device)] = join(given, batch.first_bags, batch.bags)
+        return batch._replace(raw=batch.raw._replace(lengths=lengths), first_bags=firsts(bags), bags=bags)
 
     def _deal(self, tensor: Tensor | None, begins: np.ndarray, sizes: np.ndarray) -> list[list[Tensor]]:
         if tensor is None:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compilepath.kernels import transfers
+
 
 def firsts(sizes: np.ndarray) -> np.ndarray:
     """Where each run begins if they are laid end to end, row after row."""
@@ -11,7 +13,7 @@ def firsts(sizes: np.ndarray) -> np.ndarray:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+    return transfers.send(torch.from_numpy(np.ascontiguousarray(array)), device)
 
 
 def join(tensor: Tensor, begins: np.ndarray, sizes: np.ndarray) -> Tensor:

@@ -26,6 +26,10 @@ class Accumulation:
     def is_last(self) -> bool:
         return self.done == self.steps - 1
 
+    def is_waiting(self) -> bool:
+        """Whether some gradients wait for the end of the window."""
+        return bool(self.done)
+
     def buffer(self, parameter: Tensor) -> Tensor:
         """The parameter's sum so far. The graph adds to it, and clears it after the last batch."""
         _, total = self._buffers.get(id(parameter), (None, None))
@@ -46,7 +50,7 @@ class Accumulation:
         )
 
     def advance(self, parameters: Sequence[Tensor] = ()) -> None:
-        self.done = (self.done + 1) % self.steps
+        self.done = 0 if self.is_last else self.done + 1
         self._waiting = set(map(id, parameters)) if self.done else set()
         if not self.done:
             self.called, self.calls, self._held_tables = [], [], {}
@@ -62,8 +66,15 @@ class Accumulation:
         tables = list(self._held_tables.values())
         for table, grad in zip(tables, lazy_gradients(tables, self.called, self.calls) if tables else ()):
             table.grad = grad
-        for key, (parameter, total) in self._buffers.items():
-            if key in self._waiting and key not in self._held_tables:
-                parameter.grad = total.clone()
+        for parameter, total in self._dense_sums():
+            parameter.grad = total.clone()
+        self.clear()
+
+    def clear(self) -> None:
+        for _, total in self._buffers.values():
             total.zero_()
-        self.called, self.calls, self._held_tables, self._waiting = [], [], {}, set()
+        self.called, self.calls, self._held_tables, self._waiting, self._counted = [], [], {}, set(), 0
+
+    def _dense_sums(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that waits with a dense gradient, and that gradient."""
+        return [pair for key, pair in self._buffers.items() if key in self._waiting and key not in self._held_tables]

@@ -26,7 +26,13 @@ from compilepath.sparse.faults import Report
 
 # A traced hook that reads a changing number costs a second compilation. One that costs a third would go on.
 _MOST_TRACES_OF_HOOKS = 2
-_SOUND = torch.ones((), dtype=torch.bool, device="cpu")
+
+
+@functools.cache
+def _always_sound(device: torch.device) -> Tensor:
+    """For a forward pass without checks. It masks writes, so it must be where they are."""
+    with torch.inference_mode(False):
+        return torch.ones((), dtype=torch.bool, device=device)
 
 
 @torch.compiler.allow_in_graph
@@ -62,10 +68,11 @@ class Backward:
 
         self._entry = Entry(backward, backend, fullgraph=True, marks=False)
 
-    def run(self, captured: Captured, inputs: Sequence[Any], reports: list[Report]) -> None:
-        """`inputs` and `reports` are the forward pass's. Raises `Declined`."""
+    def run(self, captured: Captured, inputs: Sequence[Any], reports: list[Report], device: torch.device) -> None:
+        """`inputs`, `reports` and `device` are the forward pass's. Raises `Declined`."""
         self._running = (captured, inputs, reports)
-        sound = functools.reduce(torch.logical_and, [~each.cells.any() for each in reports] or [_SOUND])
+        flags = [~each.cells.any() for each in reports]
+        sound = functools.reduce(torch.logical_and, flags) if flags else _always_sound(device)
         try:
             while not self._attempt(sound, captured):
                 pass

@@ -37,7 +37,7 @@ class ForwardPass:
         return compiled_autograd.capture(self.loss, self.seed, [self.inputs[index] for index in self.sources])
 
     def train(self, captured: Captured) -> None:
-        self.backward_for(captured.graph).run(captured, self.inputs, self.reports)
+        self.backward_for(captured.graph).run(captured, self.inputs, self.reports, self.loss.device)
 
     def backward_uncompiled(self) -> None:
         for report in self.reports:

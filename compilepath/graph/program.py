@@ -18,6 +18,7 @@ from compilepath.graph.replay import Replayer
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
 from compilepath.graph.updates import append_updates
+from compilepath.graph.verdicts import AwaitedReports
 from compilepath.optim.slots import NeedsEager
 from compilepath.sparse import faults
 
@@ -158,12 +159,14 @@ class Program:
             raise Declined("the batches of one accumulation window train different parameters", None)
         random_state = torch.get_rng_state() if self._draws_random else None
         direct = calling_directly(not isinstance(self._compiled, Replayer))
+        if plan.needs_verdict:
+            reports = AwaitedReports(reports)
         try:
             with torch.no_grad(), compiler.autocast_off(), below_autograd(), direct, faults.collecting(reports):
                 results = self._compiled(*arguments, plan.handle, plan.prepare(), *plan.extra_inputs)
-            if plan.needs_verdict:
-                while reports:
-                    faults.submit(reports.pop(0))
+            if isinstance(reports, AwaitedReports):
+                reports.raise_problem()
+                reports = []
         except InvalidBatchError:
             plan.abandon()
             if random_state is not None:

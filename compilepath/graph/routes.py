@@ -21,6 +21,7 @@ from compilepath.graph.parts import finish_in_parts, take_over_window
 from compilepath.graph.plan import Training
 from compilepath.graph.program import SWITCHED_OFF, Declined, Outdated, StepBackend, require_tracing
 from compilepath.graph.settings import Settings
+from compilepath.graph.verdicts import awaiting_verdict
 
 _NO_LOSS = (
     "the step needs a loss: one number that requires a gradient, as the model's output or its first element. "
@@ -120,7 +121,8 @@ class Routes:
         kinds = (_TwoGraphs,) if captures else (_OneGraph, _TwoGraphs)
         self._routes = [kind(forward, training, settings) for kind in kinds]
         self._training = training
-        self._forward_only = Entry(forward, ForwardBackend(settings), fullgraph=False)
+        # A replay by Inductor would overwrite the outputs of the call before.
+        self._forward_only = Entry(forward, ForwardBackend(settings.without_inductors_replay()), fullgraph=False)
         self._in_parts = False
         self._explained: set[str] = set()
 
@@ -134,7 +136,7 @@ class Routes:
             already_warned.reset(quiet)
 
     def evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with torch.no_grad():
+        with torch.no_grad(), awaiting_verdict():
             return self._forward_only(*args, **kwargs)
 
     def _train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

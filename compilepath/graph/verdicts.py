@@ -1,14 +1,15 @@
 """Learns, without waiting for the device, whether each step's batch was sound."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from compilepath.errors import InvalidBatchError
-from compilepath.sparse.faults import Report
+from compilepath.sparse.faults import Report, collecting
 
 # The host stays at most this many steps ahead. The device has work queued all the while.
 _MOST_IN_FLIGHT = 4
@@ -47,11 +48,7 @@ class Verdicts:
             self.settle(wait=True)
             self._bad = torch.zeros(1, dtype=torch.int64, device=cells.device)
         self._bad += cells.any()
-        on_host, copied = cells.to("cpu", non_blocking=True, copy=True), None
-        if cells.is_cuda:
-            copied = torch.cuda.Event()
-            copied.record(torch.cuda.current_stream(cells.device))
-        self._in_flight.append(_InFlight(self.number, reports, on_host, copied, undo))
+        self._in_flight.append(_InFlight(self.number, reports, *_sent_to_host(cells), undo))
 
     def settle(self, wait: bool) -> None:
         """Takes in the verdicts that have arrived, or all of them."""
@@ -72,6 +69,47 @@ class Verdicts:
             message = "\n".join(self._problems)
             self._problems.clear()
             raise InvalidBatchError(message)
+
+
+class AwaitedReports(list[Report]):
+    """For a caller that needs the verdict before it returns.
+
+    Each report starts for the host as soon as it is made. When the host comes to wait for it, the rest of the step is
+    queued behind it, so the device does not run dry.
+    """
+
+    def __init__(self, made: Iterable[Report] = ()) -> None:
+        super().__init__()
+        self._copies: list[tuple[Tensor, torch.cuda.Event | None]] = []
+        for report in made:
+            self.append(report)
+
+    def append(self, report: Report) -> None:
+        super().append(report)
+        self._copies.append(_sent_to_host(report.cells))
+
+    def raise_problem(self) -> None:
+        for report, (cells, copied) in zip(self, self._copies):
+            if copied is not None:
+                copied.synchronize()
+            if cells.any():
+                raise InvalidBatchError(report.describe(cells.tolist()))
+
+
+@contextmanager
+def awaiting_verdict() -> Iterator[None]:
+    """For a forward pass alone. If it fails on a bad batch, the batch is named as the cause."""
+    reports = AwaitedReports()
+    try:
+        with collecting(reports):
+            yield
+    finally:
+        reports.raise_problem()
+
+
+def _sent_to_host(cells: Tensor) -> tuple[Tensor, "torch.cuda.Event | None"]:
+    on_host = cells.to("cpu", non_blocking=True, copy=True)
+    return on_host, torch.cuda.current_stream(cells.device).record_event() if cells.is_cuda else None
 
 
 def has_arrived(step: _InFlight) -> bool:

@@ -4,18 +4,20 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from compilepath.distributed import Exchange
+from compilepath._compat import torchrec_pipeline as gates
+from compilepath.distributed import Exchange, streams
 from compilepath.errors import InvalidBatchError
 from compilepath.graph.accumulation import Accumulation
 from compilepath.graph.plan import Training
 from compilepath.graph.settings import Settings
-from compilepath.pipeline.transfer import Transfer
+from compilepath.interrupts import deferred_interrupts
+from compilepath.pipeline.windows import GatedAccumulation
 from compilepath.step import Step, listed
 from compilepath.wrapper import eager_module
 
@@ -34,6 +36,19 @@ _STOCK_TUNING = frozenset(
         "clear_data_dist_inputs",
     }
 )
+# The stages of `TrainPipelineSparseDist`, which its subclasses and some loops call.
+_STOCK_STAGES = frozenset(
+    {
+        "contexts",
+        "copy_batch_to_gpu",
+        "dequeue_batch",
+        "enqueue_batch",
+        "inplace_copy_batch_to_gpu",
+        "register_backward_hook",
+        "start_sparse_data_dist",
+        "wait_sparse_data_dist",
+    }
+)
 
 
 @dataclass
@@ -41,17 +56,16 @@ class _Turn:
     """A batch, or the error that the loader or the copy gave in its place."""
 
     batch: Any = None
-    arrived: "torch.cuda.Event | None" = None
+    arrived: streams.Event = None
     error: Exception | None = None
     exchange: Exchange | None = None
-    advanced: bool = False
-    exchanged: "torch.cuda.Event | None" = None
 
 
 class CompiledAutogradPipeline:
     """Trains with a forward graph and a backward graph, while later batches are copied and distributed.
 
-    The model, or `custom_model_fwd`, takes a batch and returns `(losses, output)`. The losses are summed.
+    The model, or `custom_model_fwd`, takes a batch and returns `(losses, output)`. The losses are summed. With
+    `mode="reduce-overhead"`, a model without hooks trains in one graph, which is replayed as `compile_step`'s is.
     """
 
     def __init__(
@@ -63,66 +77,150 @@ class CompiledAutogradPipeline:
         *,
         custom_model_fwd: Callable[[Any], Any] | None = None,
         kernels: str = "auto",
+        mode: str | None = None,
         options: dict[str, Any] | None = None,
         **stock_tuning: Any,
     ) -> None:
         if unknown := stock_tuning.keys() - _STOCK_TUNING:
             raise TypeError(f"CompiledAutogradPipeline got an unexpected keyword argument {min(unknown)!r}")
-        self._optimizers, self._settings = listed(optimizer), Settings.parse(kernels, None, options)
+        self._settings, self._device = Settings.parse(kernels, mode, options), torch.device(device)
         self._executes_all, self._custom_forward = execute_all_batches, eager_module(custom_model_fwd)
-        self._transfer = Transfer(torch.device(device))
+        self._copier = streams.Copier(self._device)
         self._turns: deque[_Turn] = deque()
+        self._outputs: list[Any] = []  # of a batch that trained while an interrupt waited
         self._loader: Iterator[Any] | None = None
         self._exhausted = False
-        self._model = model
-        self._step = self._new_step()
+        if self._custom_forward is eager_module(model):
+            self._custom_forward = None
+        self._build(model, optimizer)
 
-    def _new_step(self) -> Step:
-        custom = None if self._custom_forward is eager_module(self._model) else self._custom_forward
+    def _build(self, model: nn.Module, optimizer: Any) -> None:
+        if isinstance(optimizer, Iterator):
+            optimizer = list(optimizer)
+        is_gated, custom = gates.is_gate(optimizer), self._custom_forward
+        optimizers = listed(gates.behind(optimizer) if is_gated else optimizer)
+        accumulation = GatedAccumulation(optimizer) if is_gated else Accumulation(1)
 
         def loss_fn(model: nn.Module, batch: Any) -> Any:
             losses, output = model(batch) if custom is None else custom(batch)
-            return torch.sum(losses, dim=0) if torch.is_grad_enabled() else None, output
+            if not torch.is_grad_enabled():
+                return None, output
+            loss = torch.sum(losses, dim=0)
+            return loss * 2 if is_gated else loss, output  # see `GatedAccumulation`
 
-        training = Training(self._optimizers, None, Accumulation(1))
-        return Step(eager_module(self._model), loss_fn, training, self._settings, captures=True)
+        training = Training(optimizers, None, accumulation)
+        self._step = Step(eager_module(model), loss_fn, training, self._settings, captures=not self._settings.replays)
+        self._given_model, self._given_optimizer, self._accumulation = model, optimizer, accumulation
+
+    def _rebuild(self, model: nn.Module, optimizer: Any) -> None:
+        if self._accumulation.is_waiting():
+            raise RuntimeError("the pipeline's model or optimizer cannot be replaced inside an accumulation window")
+        self._step.check()
+        self._drop_exchanges()
+        self._build(model, optimizer)
+
+    # TorchRec's wrappers and example loops read and set these two.
+
+    @property
+    def _model(self) -> nn.Module:
+        return self._given_model
+
+    @_model.setter
+    def _model(self, model: nn.Module) -> None:
+        self.attach(model)
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._given_optimizer
+
+    @_optimizer.setter
+    def _optimizer(self, optimizer: Any) -> None:
+        if optimizer is not self._given_optimizer:
+            self._rebuild(self._model, optimizer)
+
+    @property
+    def batches(self) -> tuple[Any, ...]:
+        """Those in flight, on the device. The first is the next to train."""
+        turns = self._batches()
+        for turn in turns:
+            streams.receive(turn.batch, turn.arrived, self._device)
+        return tuple(turn.batch for turn in turns)
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
         """Trains on the next batch, or under `model.eval()` evaluates it, and returns the model's output, detached.
 
         Raises `StopIteration` when no batch is left. Batches read ahead from an earlier iterator come first.
         """
-        self._read_ahead(dataloader_iter)
-        if self._turns and self._turns[0].error is not None:
-            raise self._turns.popleft().error  # type: ignore[misc]
-        if not self._turns or (self._exhausted and not self._executes_all and len(self._batches()) < _DEPTH):
-            self._step.check()
-            raise StopIteration
-        self._exchange_ahead()
-        turn = self._turns.popleft()
-        if turn.error is not None:
-            raise turn.error
-        self._transfer.receive(turn.batch, turn.arrived)
-        self._transfer.receive(None, turn.exchanged)
-        return self._step._finish(turn.exchange, (turn.batch,), {}, trains=self._model.training)[1]
+        if not self._outputs:
+            with deferred_interrupts():
+                self._outputs.append(self._take_turn(dataloader_iter))
+        return self._outputs.pop()
+
+    def fill_pipeline(self, dataloader_iter: Iterator[Any]) -> None:
+        """Reads ahead, as `progress` does first."""
+        with deferred_interrupts():
+            self._read_ahead(dataloader_iter)
 
     def detach(self) -> nn.Module:
         """Returns the model, which the pipeline never changed. Batches that were read ahead keep their turns."""
         self._step.check()
         return self._model
 
-    def attach(self, model: nn.Module | None = None) -> None:
-        """Goes on with this model, or with the same one."""
+    def attach(self, model: nn.Module | None = None, sparse_dist: bool = True) -> None:
+        """Goes on with this model, or with the same one. `sparse_dist` changes no result, and is ignored."""
         if model is not None and eager_module(model) is not eager_module(self._model):
-            self._drop_exchanges()
-            self._model = model
-            self._step = self._new_step()
+            self._rebuild(model, self._optimizer)
 
     def reset(self) -> None:
         """Forgets the batches that were read ahead."""
         self._drop_exchanges()
         self._turns.clear()
+        self._outputs.clear()
         self._loader, self._exhausted = None, False
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "a CompiledAutogradPipeline cannot be copied or pickled: it holds compiled graphs and batches in flight. "
+            "Copy the model and its optimizer together, and make a new pipeline for them."
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name in _STOCK_STAGES:
+                raise AttributeError(
+                    f"CompiledAutogradPipeline has no {name}: its stages are not TrainPipelineSparseDist's. Call "
+                    "progress, and register any gradient hooks on the model."
+                )
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _take_turn(self, loader: Iterator[Any]) -> Any:
+        self._read_ahead(loader)
+        if self._turns and self._turns[0].error is not None:
+            raise self._turns.popleft().error  # type: ignore[misc]
+        if not self._turns or (self._exhausted and not self._executes_all and len(self._batches()) < _DEPTH):
+            self._step.check()
+            self._exhausted = False  # the same iterator may have more next time, as with persistent workers
+            raise StopIteration
+        # A GPU gets this step before the host waits for anything that comes after the last one.
+        on_gpu = self._device.type == "cuda"
+        self._exchange_ahead(ids=1 if on_gpu else 2, sizes=2 if on_gpu else 3)
+        turn = self._turns.popleft()
+        if turn.error is not None:
+            raise turn.error
+        output = self._compute(turn)
+        self._exchange_ahead(ids=1, sizes=1)
+        return output
+
+    def _compute(self, turn: _Turn) -> Any:
+        streams.receive(turn.batch, turn.arrived, self._device)
+        trains, window = self._model.training, self._accumulation
+        try:
+            with window.batch() if trains and isinstance(window, GatedAccumulation) else contextlib.nullcontext():
+                return self._step._finish(turn.exchange, (turn.batch,), {}, trains)[1]
+        except (KeyboardInterrupt, SystemExit):  # a step lets them through only before it has changed anything
+            self._turns.appendleft(turn)
+            raise
 
     def _read_ahead(self, loader: Iterator[Any]) -> None:
         if loader is not self._loader:
@@ -130,33 +228,31 @@ class CompiledAutogradPipeline:
         # Errors take no batch's place, so a rank that meets one keeps in step with the others.
         while len(self._batches()) < _DEPTH and len(self._turns) < 2 * _DEPTH and not self._exhausted:
             try:
+                self._copier.release_source()
                 batch = next(loader, None)
                 self._exhausted = batch is None
                 if batch is not None:
-                    self._turns.append(_Turn(*self._transfer.send(batch)))
+                    self._turns.append(_Turn(*self._copier.send(batch)))
             except Exception as error:
                 self._turns.append(_Turn(error=error))
 
     def _batches(self) -> list[_Turn]:
         return [turn for turn in self._turns if turn.error is None]
 
-    def _exchange_ahead(self) -> None:
-        """The last batch sends its sizes, and the one before it, whose sizes have had a step to arrive, its ids."""
-        for place, turn in enumerate(self._batches() if self._step._sharded else ()):
+    def _exchange_ahead(self, ids: int, sizes: int) -> None:
+        """Sees to it that this many of the coming batches have sent their ids, and this many their sizes."""
+        for place, turn in enumerate(self._batches()[:sizes] if self._step._sharded else ()):
             try:
-                with self._transfer.exchanging(turn.batch, turn.arrived):
-                    turn.exchange = turn.exchange or self._step._start((turn.batch,), {})
-                    if turn.exchange and place < _DEPTH - 1 and not turn.advanced:
-                        turn.advanced = True
-                        turn.exchange.advance()
-                        turn.exchanged = self._transfer.mark()
+                turn.exchange = turn.exchange or self._step._start((turn.batch,), {}, turn.arrived)
+                if turn.exchange and place < ids:
+                    turn.exchange.advance()
             except Exception as error:
                 turn.error = error
 
     def _drop_exchanges(self) -> None:
         """Each is finished first, so that every rank has run the same collectives."""
         for turn in self._turns:
-            exchange, turn.exchange, turn.advanced = turn.exchange, None, False
+            exchange, turn.exchange = turn.exchange, None
             if exchange is not None:
                 with contextlib.suppress(InvalidBatchError), exchange:
                     pass

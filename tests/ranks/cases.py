@@ -38,7 +38,6 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import compilepath
 from compilepath import InvalidBatchError, SlowPathWarning
 from compilepath.distributed import sharded_model
-from compilepath.distributed.steps import Call
 from scripts import import_script
 
 FOLDER = None  # shared by the ranks
@@ -493,7 +492,7 @@ def the_finder_follows_steps_and_leaves_no_trace():
         model.module.choose, sharded = choose, sharded_model(model)
         with sharded.start(model, args, kwargs):
             pass
-        return [str(site.step) for site in sharded.inputs(model, Call(args, kwargs, {}), again=False).sites]
+        return [str(site.step) for site in sharded.known_inputs(model).sites]
 
     assert find(lambda _, each: each.features, each) == ["args[0][1]"]
     nested = {"x": [0, mock.Mock(features=each.features)]}
