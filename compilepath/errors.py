@@ -11,6 +11,14 @@ class InvalidBatchError(ValueError, RuntimeError):
     """A batch contradicts itself or the model's tables. It trained nothing. Eager raises a `RuntimeError` here."""
 
 
+class InvalidIndexError(InvalidBatchError, IndexError):
+    """The model's own code was given an index or a label out of range."""
+
+
+class CompilerFailed(RuntimeError):
+    """Tracing or compiling raised, and nothing ran. The fault may be the batch's, the model's or the compiler's."""
+
+
 class KernelBuildError(RuntimeError):
     """A generated kernel could not be built."""
 
@@ -34,3 +42,9 @@ already_warned = ContextVar("already_warned", default=False)
 def warn_slow(message: str, always: bool = False) -> None:
     if always or not already_warned.get():
         warnings.warn(f"compilepath: {message}", SlowPathWarning, stacklevel=3)
+
+
+def describe_failure(error: BaseException) -> str:
+    cause = getattr(error, "inner_exception", error)
+    first_line = str(cause).strip().partition("\n")[0]
+    return f"the compiler failed ({type(cause).__name__}: {first_line[:300]})"

@@ -67,16 +67,3 @@ def deferred_interrupts() -> Iterator[None]:
                     signal.signal(number, _deferral.handlers[number])
         finally:
             _deferral.release()
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """For a long wait, inside `deferred_interrupts`, before which the step has changed nothing."""
-    if not _deferral.holding or not _is_main_thread():
-        yield
-        return
-    try:
-        _deferral.release()
-        yield
-    finally:
-        _deferral.holding = True

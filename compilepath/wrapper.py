@@ -1,7 +1,9 @@
 """`compilepath.compile`: a compiled model or function for the user's own loop."""
 
 import functools
+import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 import torch
@@ -56,7 +58,9 @@ def compile(
 
     def apply(target: Any) -> Any:
         if isinstance(target, nn.Module):
-            return _compile_module(eager_module(target), settings, fullgraph, dynamic)
+            twin = _compile_module(eager_module(target), settings, fullgraph, dynamic)
+            twin._compilepath_entries.call  # noqa: B018 (a model that cannot be compiled is refused now)
+            return twin
         if isinstance(target, type) and issubclass(target, nn.Module):
             target.forward = apply(target.forward)  # type: ignore[method-assign]
             return target
@@ -69,7 +73,7 @@ def compile(
 
 def eager_module(model: Any) -> Any:
     """The module behind a compiled one."""
-    return model._compilepath_eager if hasattr(type(model), "_compilepath_eager") else model
+    return getattr(model, "_compilepath_eager", model) if hasattr(type(model), "_compilepath_eager") else model
 
 
 def _compile_function(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
@@ -82,37 +86,70 @@ def _compile_function(function: Callable[..., Any], entry: Entry) -> Callable[..
     return compiled
 
 
-def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynamic: bool | None) -> nn.Module:
-    twin: Any = object.__new__(_twin_class(type(model)))  # type: ignore[arg-type]
+def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynamic: bool | None) -> Any:
+    """Pickles name this function. It does not look into the model, which may be half unpickled."""
+    twin = object.__new__(_twin_class(type(model)))  # type: ignore[arg-type]
     # One dict for both: there is a single set of parameters, hooks and flags, whichever of the two is asked.
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_compilepath_eager", model)
-    object.__setattr__(twin, "_compilepath_arguments", (settings, fullgraph, dynamic))
-    object.__setattr__(twin, "_compilepath_entry", _entry_for(model, settings, fullgraph, dynamic))
+    object.__setattr__(twin, "_compilepath_entries", _Entries(model, settings, fullgraph, dynamic))
     return twin
 
 
-def _entry_for(model: nn.Module, settings: Settings, fullgraph: bool, dynamic: bool | None) -> Callable[..., Any]:
-    entry = Entry(model, ForwardBackend(settings), fullgraph, dynamic)
-    sharded = distributed.sharded_model(model, settings.kernels)
-    return entry if sharded is None else lambda *args, **kwargs: sharded.call(entry, args, kwargs)
+@dataclass(eq=False)
+class _Entries:
+    """The two ways into a module. Trainers wrap `forward` and store the wrapper, which `call` then goes through."""
+
+    model: nn.Module
+    settings: Settings
+    fullgraph: bool
+    dynamic: bool | None
+
+    @functools.cached_property
+    def call(self) -> Callable[..., Any]:
+        return self._compiled(self.model)
+
+    @functools.cached_property
+    def forward(self) -> Callable[..., Any]:
+        return self._compiled(types.MethodType(type(self.model).forward, self.model))
+
+    @functools.cached_property
+    def _sharded(self) -> distributed.ShardedModel | None:
+        return distributed.sharded_model(self.model, self.settings.kernels)
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        entry, sharded = Entry(function, ForwardBackend(self.settings), self.fullgraph, self.dynamic), self._sharded
+        return entry if sharded is None else lambda *args, **kwargs: sharded.call(entry, args, kwargs)
 
 
 @functools.cache
-def _twin_class(base: type) -> type:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._compilepath_eager(*args, **kwargs)
-        return self._compilepath_entry(*args, **kwargs)
+def _twin_class(base: Any) -> type:
+    """An instance that other code makes, as slicing an `nn.Sequential` does, has no eager module and acts as one."""
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model = eager_module(self)
+        if model is self or torch.compiler.is_compiling():
+            return base.__call__(self, *args, **kwargs) if model is self else model(*args, **kwargs)
+        return self._compilepath_entries.call(*args, **kwargs)
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model = eager_module(self)
+        if model is self or torch.compiler.is_compiling():
+            return base.forward(model, *args, **kwargs)
+        return self._compilepath_entries.forward(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _compile_module, (self._compilepath_eager, *self._compilepath_arguments)
+        if eager_module(self) is self:
+            return object.__new__, (base,), vars(self)
+        entries = self._compilepath_entries
+        return _compile_module, (entries.model, entries.settings, entries.fullgraph, entries.dynamic)
 
     namespace = {
-        "__slots__": ("_compilepath_eager", "_compilepath_arguments", "_compilepath_entry"),
+        "__slots__": ("_compilepath_eager", "_compilepath_entries"),
         "__call__": call,
-        "forward": functools.wraps(base.forward)(call),  # type: ignore[attr-defined]
+        "forward": forward,
         "__reduce_ex__": reduce,
         "__module__": base.__module__,
     }
-    return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
+    return type(base)(base.__name__, (base,), namespace)

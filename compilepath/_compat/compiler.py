@@ -14,8 +14,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from compilepath._compat.old_inductor import for_every_size, with_empty_softmax
+from compilepath._compat.lowering import lower
+from compilepath._compat.old_inductor import with_empty_softmax
 from compilepath._compat.probe import require
+from compilepath.errors import CompilerFailed
 
 if TYPE_CHECKING:
     _CustomGraphPass = object
@@ -23,10 +25,8 @@ else:
     _CustomGraphPass = require("torch._inductor.custom_graph_pass:CustomGraphPass")
 
 _compile_fx = require("torch._inductor.compile_fx:compile_fx")
-_compile_fx_inner = for_every_size(require("torch._inductor.compile_fx:compile_fx_inner"))
 _inductor_config = require("torch._inductor:config")
 _autograd_config = require("torch._functorch:config")
-_boxed = require("torch._functorch.aot_autograd:make_boxed_func")
 _mode_options = require("torch._inductor:list_mode_options")
 _shape_config = require("torch.fx.experimental:_config")
 _tracing_context = require("torch._guards:TracingContext.get")
@@ -42,10 +42,10 @@ NOT_ONE_GRAPH = tuple(
     require(f"torch._dynamo.exc:{name}")
     for name in ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
 )
-COMPILER_FAILURES = tuple(
-    require(f"torch._dynamo.exc:{name}") for name in ("TorchRuntimeError", "BackendCompilerFailed")
-)
+RESTART = require("torch._dynamo.exc:RestartAnalysis")  # a backend's way to have the frame traced again
+COMPILER_FAILURES = (CompilerFailed,)
 
+_WITHOUT_AUTOGRAD_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 _ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
 
 GraphPass = Callable[[fx.Graph], None]
@@ -69,25 +69,35 @@ def run_inductor(
     inputs: Sequence[Any],
     settings: dict[str, Any],
     passes: Sequence[GraphPass],
-    lower: Callable[..., Any] | None = None,
+    lowers_backward: bool = True,
 ) -> Callable[..., Any]:
     """`passes` see the functional ATen graph, ahead of Inductor's own."""
     hook = "post_grad_custom_pre_pass"
     users_pass = settings.get(hook, getattr(_inductor_config, hook))
     ours = _Passes(passes, users_pass)
     keywords = {"config_patches": {**settings, hook: ours}, **with_empty_softmax(settings)}
-    return _compile_fx(graph, list(inputs), inner_compile=lower or _lower, **keywords)
+    # AOTAutograd's cache keeps no backward graph for compiled autograd. Nor does it keep the guard on a float that it
+    # has compiled in, so it would serve one value's code for all the later ones.
+    cached = lowers_backward and not any(map(_is_changing_float, graph.graph.nodes))
+    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE):
+        return _compile_fx(
+            graph, list(inputs), inner_compile=functools.partial(lower, ours, lowers_backward), **keywords
+        )
+
+
+def _is_changing_float(node: fx.Node) -> bool:
+    number = node.meta.get("example_value", node.meta.get("val"))
+    return isinstance(number, torch.SymFloat) and not all(each.is_integer for each in number.node._expr.free_symbols)
 
 
 def run_inductor_on_forward(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: dict[str, Any], passes: Sequence[GraphPass]
 ) -> Callable[..., Any]:
-    """For a graph whose backward pass compiled autograd will take, which AOTAutograd's cache does not keep."""
+    """For a graph whose backward pass compiled autograd will take."""
     log = logging.getLogger("torch._functorch._aot_autograd.graph_compile")
     log.addFilter(_is_not_about_unused_backward)
     try:
-        with _autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-            return run_inductor(graph, inputs, settings, passes, _lower_forward)
+        return run_inductor(graph, inputs, settings, passes, False)
     finally:
         log.removeFilter(_is_not_about_unused_backward)
 
@@ -95,25 +105,6 @@ def run_inductor_on_forward(
 def _is_not_about_unused_backward(record: logging.LogRecord) -> bool:
     """Inductor refuses a backward graph with hooks on modules, and says so at length. That graph never runs."""
     return "failed to eagerly compile backwards" not in str(record.msg)
-
-
-def _lower_forward(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
-    return _boxed(graph) if keywords.get("is_backward") else _compile_fx_inner(graph, inputs, **keywords)
-
-
-def _lower(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
-    if keywords.get("is_backward"):
-        traced = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-        inputs = [_with_symbolic_strides(*pair) for pair in zip(inputs, traced)]
-    return _compile_fx_inner(graph, inputs, **keywords)
-
-
-def _with_symbolic_strides(given: Any, traced: Any) -> Any:
-    """Under `backed_size_oblivious`, AOTAutograd fixes a saved tensor's strides at those of the first batch."""
-    if not isinstance(given, Tensor) or not isinstance(traced, Tensor):
-        return given
-    hints = [[size if isinstance(size, int) else size.node.hint for size in t.stride()] for t in (given, traced)]
-    return traced if hints[0] == hints[1] else given
 
 
 class _Passes(_CustomGraphPass):

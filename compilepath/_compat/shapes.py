@@ -1,9 +1,10 @@
-"""Dynamic shapes, and the Dynamo settings that last for one call."""
+"""Dynamic shapes, and the Dynamo settings that last for one compilation."""
 
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from compilepath._compat import old_slices
 from compilepath._compat.probe import require
@@ -13,9 +14,13 @@ _dynamo_config = require("torch._dynamo:config")
 _maybe_mark_dynamic = require("torch._dynamo:maybe_mark_dynamic")
 _constrain_as_size = require("torch.fx.experimental.symbolic_shapes:_constrain_range_for_size")
 check = require("torch:_check")
+_current_compilation = require("torch._guards:CompileContext.try_get")
+_current_translator = require("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
+_RestartFromBackend = require("torch._dynamo.exc:TensorifyScalarRestartAnalysis")  # Dynamo lets no other kind out
+_FIXES_SMALL_SIZES = "compilepath_fixes_small_sizes"
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
-# Each of these returns the function that undoes it. `config.patch` would cost ten times as much, on every call.
+# Each of these returns the function that undoes it.
 _size_oblivious: Callable[[], Callable[[], None]] = _shape_config._make_closure_patcher(backed_size_oblivious=True)
 trace_whole_models: Callable[[], Callable[[], None]] = _dynamo_config._make_closure_patcher(
     skip_nnmodule_hook_guards=False,  # by default a hook added after the first call never runs
@@ -23,10 +28,16 @@ trace_whole_models: Callable[[], Callable[[], None]] = _dynamo_config._make_clos
     record_runtime_overhead=False,  # its profiler marks cost 50 µs a step
     recompile_limit=32,  # training, evaluation, id types and a batch of one multiply
 )
+# A step counter becomes a symbol when it first changes. By default each of its values is compiled.
+follow_changing_integers: Callable[[], Callable[[], None]] = _dynamo_config._make_closure_patcher(
+    allow_unspec_int_on_nn_module=True
+)
 
 
 def keep_zero_and_one_symbolic() -> Callable[[], None]:
     """Returns the function that undoes it."""
+    if _shape_config.backed_size_oblivious or hasattr(_current_compilation(), _FIXES_SMALL_SIZES):
+        return lambda: None
     if not old_slices.NEEDED:
         return _size_oblivious()
     undo_sizes, undo_slices = _size_oblivious(), old_slices.trace_by_formula()
@@ -36,6 +47,18 @@ def keep_zero_and_one_symbolic() -> Callable[[], None]:
         undo_sizes()
 
     return undo
+
+
+def guard_or_fix_small_sizes(condition: bool | torch.SymBool) -> None:
+    """In a backend: guards on the condition. If it is false now, traces again with each size of 0 or 1 a constant."""
+    compilation = _current_compilation()
+    if isinstance(condition, bool) or free_unbacked_symbols(condition) or hasattr(compilation, _FIXES_SMALL_SIZES):
+        return
+    if not condition and _shape_config.backed_size_oblivious:
+        setattr(compilation, _FIXES_SMALL_SIZES, True)
+        _shape_config.backed_size_oblivious = False  # whoever switched it on restores it
+        _current_translator().speculation_log.clear()
+        raise _RestartFromBackend(restart_reason="a size of 0 or 1 matters")
 
 
 def mark_dynamic(dims: Iterable[tuple[Tensor, int]]) -> list[Tensor]:

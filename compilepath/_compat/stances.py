@@ -24,8 +24,10 @@ def compiling_at_once() -> Iterator[None]:
     is itself under `torch.compile`.
     """
     stance = _eval_frame._stance
-    if stance.stance in ("eager_then_compile", "aot_eager_then_compile"):
-        _eval_frame._stance = replace(stance, stance="default")
+    if stance.stance not in ("eager_then_compile", "aot_eager_then_compile"):
+        yield
+        return
+    _eval_frame._stance = replace(stance, stance="default")
     try:
         yield
     finally:

@@ -14,6 +14,10 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 _HOOK_GETTERS = [attrgetter(name) for name in HOOK_ATTRIBUTES]
 
 
+def _identities(container: list[Any]) -> list[int]:
+    return list(map(id, container))
+
+
 class Watch:
     """Records facts as they are read, and later checks them all.
 
@@ -27,6 +31,7 @@ class Watch:
         self._empty: list[Sized] = []
         self._values: dict[Callable[[Any], Any], tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
         self._unhooked: list[Tensor] = []
+        self._kept: list[list[Any]] = []
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         """`mapping.get(key)`, which must stay the same object."""
@@ -47,6 +52,12 @@ class Watch:
             return self.value(len, container)
         self._empty.append(container)
         return 0
+
+    def members(self, container: list[Any]) -> list[Any]:
+        """The list, which must keep the same objects in the same order."""
+        self.value(_identities, container)
+        self._kept.append(list(container))  # or another object could take the identity of one
+        return container
 
     def memory(self, tensor: Tensor) -> int:
         """The tensor's address. Its shape and type must stay too, since a freed address is soon used again."""

@@ -3,7 +3,9 @@
 import importlib
 import importlib.util
 import sys
+import threading
 
+_installing = threading.RLock()
 _waiting = {
     "torchrec": (
         "torchrec_batch",
@@ -29,6 +31,7 @@ def install(import_libraries: bool = False) -> None:
             except (ImportError, OSError):
                 continue  # a broken library matters only to code that imports it, which gets the error itself
         if sys.modules.get(library) is not None:
-            for name in _waiting[library]:
-                importlib.import_module(f"{__name__}.{name}").install()
-            del _waiting[library]
+            with _installing:
+                for name in _waiting.get(library, ()):
+                    importlib.import_module(f"{__name__}.{name}").install()
+                _waiting.pop(library, None)

@@ -3,6 +3,8 @@
 Its fields are read directly: the getters cache what they compute on the object, and add a symbol per key.
 """
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -17,8 +19,6 @@ from compilepath.ops.jagged import read_size
 from compilepath.sparse.batch import RawBags
 from compilepath.sparse.keys import KeyOrder
 
-# Guards tell tensors apart by address, so a carrier must outlive the check that made it.
-_carriers: dict[tuple[int, str, int], Tensor] = {}
 _REMEMBERED_CARRIERS = 2048
 
 
@@ -47,12 +47,14 @@ def _inverse(features: Any) -> Tensor | None:
     return None if inverse.dim() == 1 and inverse.numel() == 0 else inverse  # TorchRec's way to say "none"
 
 
+@functools.lru_cache(_REMEMBERED_CARRIERS)  # guards tell tensors apart by address, so one must outlive its check
 @untraced
-def _new_carrier(length: int) -> Tensor:
-    if torch.is_inference_mode_enabled():  # torch 2.14 traces outside this mode, but checks the guards inside it
-        with torch.inference_mode(False):
-            return _new_carrier(length)
-    return torch.empty((length, 0), dtype=torch.uint8, device="cpu")
+def _carrier(batch: int, key: str, length: int) -> Tensor:
+    # torch 2.14 traces outside inference mode, but checks the guards inside it.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        carrier = torch.empty((length, 0), dtype=torch.uint8, device="cpu")
+    shapes.mark_dynamic([(carrier, 0)])
+    return carrier
 
 
 class _Outside:
@@ -72,13 +74,7 @@ class _Outside:
             count = bags // max(len(keys), 1)
         else:
             count = int(strides[keys.index(key)].sum()) if key in keys and len(strides) == len(keys) else 0
-        name = (id(features), key, count)
-        if name not in _carriers:
-            if len(_carriers) >= _REMEMBERED_CARRIERS:
-                del _carriers[next(iter(_carriers))]
-            _carriers[name] = _new_carrier(max(count, 0))
-            shapes.mark_dynamic([(_carriers[name], 0)])
-        return _carriers[name]
+        return _carrier(id(features), key, max(count, 0))
 
 
 # The rest runs inside a trace.

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from compilepath import adapters
 from compilepath._compat import observe
-from compilepath._compat.compiler import NOT_ONE_GRAPH
-from compilepath.errors import SlowPathWarning
+from compilepath._compat.compiler import NOT_ONE_GRAPH, RESTART
+from compilepath.errors import CompilerFailed, SlowPathWarning
 from compilepath.explain import causes, symbols
 from compilepath.explain.calls import Arguments, Target, copied
 from compilepath.explain.modules import unadapted
@@ -23,6 +23,7 @@ from compilepath.explain.snapshot import restored
 from compilepath.explain.tables import Routes, Uses
 from compilepath.export.replica import unwrap
 from compilepath.graph.entry import Entry
+from compilepath.graph.nodes import refuse_nested_tensors
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.kernels.select import check_choice
 from compilepath.step import listed
@@ -54,7 +55,9 @@ def explain(
             backend.batch, backend.samples = backend.batch + 1, Samples(target, arguments).count
             try:
                 entry(*copied(arguments))
-            except NOT_ONE_GRAPH:
+            except (*NOT_ONE_GRAPH, CompilerFailed) as error:
+                if isinstance(error, CompilerFailed):
+                    backend.failures.append(causes.failure(len(backend.graphs), error))
                 entry = Entry(target.function, backend, fullgraph=False)
                 entry(*copied(arguments))
 
@@ -110,7 +113,10 @@ class _Recorder:
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.uses.add(graph, inputs)
         try:
+            refuse_nested_tensors(graph)
             compiled = observe.compile_without_inductor(graph, inputs)
+        except RESTART:
+            raise
         except Exception as error:  # the rest of the report helps to find the part at fault
             compiled = graph.forward
             self.failures.append(causes.failure(len(self.graphs), error))

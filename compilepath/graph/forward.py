@@ -8,6 +8,9 @@ import torch
 from torch import fx
 
 from compilepath._compat import shapes
+from compilepath._compat.compiler import RESTART
+from compilepath.errors import describe_failure, warn_slow
+from compilepath.graph.nodes import refuse_nested_tensors
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
 from compilepath.ops.library import owner_if_handle, owner_of
@@ -31,7 +34,7 @@ class ForwardBackend:
             undo()
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = self.settings.compile(graph, inputs)
+        compiled = self._compile_or_interpret(graph, inputs)
         handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
         if not handles:
             return compiled
@@ -47,3 +50,13 @@ class ForwardBackend:
 
         enables_grad = any("grad_enabled" in getattr(node.target, "__name__", "") for node in graph.graph.nodes)
         return run
+
+    def _compile_or_interpret(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            refuse_nested_tensors(graph)
+            return self.settings.compile(graph, inputs)
+        except RESTART:
+            raise
+        except Exception as error:
+            warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)
+            return graph.forward

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from compilepath._compat import compiler
 from compilepath._compat.autograd import is_random
-from compilepath.graph.nodes import calls_to
+from compilepath.graph.nodes import calls_to, refuse_nested_tensors
 from compilepath.ops.library import owner_if_handle
 from compilepath.ops.lookup import hand_over
 
@@ -89,6 +89,7 @@ def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: 
 
 def return_loss(forward: fx.GraphModule) -> int:
     """Adds the marked loss to the outputs. Returns how many there were."""
+    refuse_nested_tensors(forward)
     markers = calls_to(forward.graph, _loss_marker)
     output = forward.graph.output_node()
     outputs: Any = output.args[0]

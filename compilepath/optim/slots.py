@@ -67,9 +67,7 @@ def read_owners(optimizers: Iterable[Optimizer], watch: Watch) -> dict[int, Owne
     owners: dict[int, Owner] = {}
     for optimizer in _innermost(optimizers, watch):
         for group in _groups(optimizer, watch):
-            parameters = watch.item(group, "params")
-            watch.size(parameters)
-            for parameter in parameters:
+            for parameter in watch.members(watch.item(group, "params")):
                 if id(parameter) in owners:
                     raise NeedsEager("a parameter belongs to two optimizers or groups")
                 owners[id(parameter)] = Owner(optimizer, group, in_backward=False)
@@ -81,7 +79,7 @@ def attached_owner(parameter: Tensor, watch: Watch) -> Owner | None:
     if watch.item(vars(parameter), modules.ATTACHED_OPTIMIZERS) is None:
         return None
     attached = modules.attached_optimizers(parameter)
-    if watch.size(attached) > 1:
+    if len(watch.members(attached)) > 1:
         raise NeedsEager("a parameter has several in-backward optimizers")
     if not attached:
         return None
@@ -104,7 +102,7 @@ def _innermost(optimizers: Iterable[Optimizer], watch: Watch) -> Iterator[Optimi
         if type(optimizer) in BUILT_IN:
             watch.value(BUILT_IN[type(optimizer)], optimizer)  # so it runs before every step, as `zero_grad` does
         elif type(optimizer) in CONTAINERS:
-            yield from _innermost(CONTAINERS[type(optimizer)](optimizer), watch)
+            yield from _innermost(watch.value(CONTAINERS[type(optimizer)], optimizer), watch)
         else:
             yield optimizer
 
@@ -129,8 +127,7 @@ def _require_no_hooks(optimizer: Optimizer, watch: Watch) -> None:
 
 
 def _groups(optimizer: Optimizer, watch: Watch) -> list[Group]:
-    groups = watch.item(vars(optimizer), "param_groups")
-    watch.size(groups)
+    groups = watch.members(watch.item(vars(optimizer), "param_groups"))
     if any(group.get("differentiable") for group in groups):
         raise NeedsEager("the optimizer is differentiable")
     return groups

@@ -18,7 +18,8 @@ from compilepath.sparse.layout import Layout
 
 def on_host(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     first_bags, starts = _bounds(order, raw)
-    if (raw.lengths.numel() and int(raw.lengths.min()) < 0) or int(starts[-1]) != raw.ids.size(0):
+    # A sum that overflows shows as a negative start.
+    if int(starts[-1]) != raw.ids.size(0) or int(torch.cat([starts, raw.lengths]).min()) < 0:
         checks.id_boundaries(order, raw, first_bags.tolist())
     if longest:
         for key, found, limit in zip(order.keys, _per_key(raw, first_bags, "amax").tolist(), longest):
@@ -32,7 +33,7 @@ def on_device(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Te
     first_bags, starts = _bounds(order, raw)
     cells = starts.new_zeros((len(order.keys) + 1, len(faults.Column)))
     cells[:-1, _NEGATIVE] = _per_key(raw, first_bags, "amin").clamp(max=0)
-    cells[-1, _WRONG_TOTAL] = starts[-1] != raw.ids.size(0)
+    cells[-1, _WRONG_TOTAL] = (starts[-1] != raw.ids.size(0)) | (starts.min() < 0)
     if longest:
         limits, found = _uploaded(longest, starts), _per_key(raw, first_bags, "amax")
         too_long = (limits >= 0) & (found > limits)

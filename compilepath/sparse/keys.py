@@ -1,5 +1,7 @@
 """A batch's key order, as a tensor that a graph can take as input, so that another order needs no new graph."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar
@@ -18,27 +20,20 @@ _REMEMBERED_ORDERS = 256
 class KeyOrder:
     """The keys of a batch and of its inverse indices. `token` stands for them in a graph."""
 
-    _by_keys: ClassVar[dict[tuple[tuple[str, ...], tuple[str, ...]], "KeyOrder"]] = {}
     _by_number: ClassVar["WeakValueDictionary[int, KeyOrder]"] = WeakValueDictionary()
     _pinned: ClassVar[set["KeyOrder"]] = set()
-    _created = 0
+    _numbers = itertools.count(1)
 
     def __init__(self, keys: tuple[str, ...], inverse_keys: tuple[str, ...]) -> None:
         self.keys, self.inverse_keys = keys, inverse_keys
-        KeyOrder._created += 1
+        number = next(self._numbers)
         with torch.inference_mode(False):
-            self.token = torch.tensor([KeyOrder._created], device="cpu")
-        self._by_number[KeyOrder._created] = self
+            self.token = torch.tensor([number], device="cpu")
+        self._by_number[number] = self
 
     @classmethod
     def of(cls, keys: Sequence[str], inverse_keys: Sequence[str] = ()) -> "KeyOrder":
-        both = (tuple(keys), tuple(inverse_keys))
-        order = cls._by_keys.get(both)
-        if order is None:
-            if len(cls._by_keys) >= _REMEMBERED_ORDERS:
-                del cls._by_keys[next(iter(cls._by_keys))]
-            order = cls._by_keys[both] = cls(*both)
-        return order
+        return _order_of(tuple(keys), tuple(inverse_keys))
 
     def pin(self) -> int:
         """The token's value, for a graph to hold as a constant. It then stays valid for good."""
@@ -62,6 +57,9 @@ class KeyOrder:
                 raise InvalidBatchError(f"feature {feature.key!r} is missing from the keys of inverse_indices")
             located.append((positions[feature.key], inverse_row, layout.tables[feature.table].rows))
         return located
+
+
+_order_of = functools.lru_cache(_REMEMBERED_ORDERS)(KeyOrder)
 
 
 def _positions(keys: tuple[str, ...], owner: str) -> dict[str, int]:

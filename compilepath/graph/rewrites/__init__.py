@@ -7,10 +7,12 @@ from torch import fx
 
 from compilepath.graph.rewrites.dead_code import remove_unread_features
 from compilepath.graph.rewrites.dense import fuse_layers, fuse_pair_products
+from compilepath.graph.rewrites.indices import check_indices
 from compilepath.graph.rewrites.outlines import fill_in_outlines
 from compilepath.graph.rewrites.padding import look_up_padded
 from compilepath.graph.rewrites.plain_tables import swap_in_handles
 from compilepath.graph.rewrites.slices import join_slices
+from compilepath.graph.rewrites.small_sizes import guard_small_sizes
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -19,9 +21,10 @@ def with_rewrites(graph: fx.GraphModule, inputs: Sequence[Any], kernels: str, co
     """Compiles the rewritten graph. The result takes the original's inputs."""
     inputs, swaps = swap_in_handles(graph, inputs, kernels)
     dense = () if kernels == "triton" else (fuse_layers, fuse_pair_products)
+    rewrites = (look_up_padded, join_slices, remove_unread_features, fill_in_outlines, *dense)
     for part in graph.modules():
         if isinstance(part, fx.GraphModule):
-            for rewrite in (look_up_padded, join_slices, remove_unread_features, fill_in_outlines, *dense):
+            for rewrite in (*rewrites, guard_small_sizes, check_indices):
                 rewrite(part.graph)
             part.recompile()
     compiled = compiler(graph, inputs)

@@ -1,0 +1,61 @@
+"""Inductor's last stage, which turns one ATen graph into code, and what runs when that fails."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from compilepath._compat.old_inductor import for_every_size
+from compilepath._compat.probe import require
+from compilepath.errors import describe_failure, warn_slow
+
+_compile_fx_inner = for_every_size(require("torch._inductor.compile_fx:compile_fx_inner"))
+_boxed = require("torch._functorch.aot_autograd:make_boxed_func")
+_shape_config = require("torch.fx.experimental:_config")
+
+
+def lower(
+    passes: Callable[[fx.Graph], None],
+    lowers_backward: bool,
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    **keywords: Any,
+) -> Any:
+    """Inductor runs `passes` itself. They are given here for a graph that it cannot compile."""
+    if keywords.get("is_backward"):
+        if not lowers_backward:
+            return _boxed(graph)
+        traced = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        inputs = [_with_symbolic_strides(*pair) for pair in zip(inputs, traced)]
+    untouched = copy.deepcopy(graph.graph)
+    try:
+        return _compile_fx_inner(graph, inputs, **keywords)
+    except Exception as error:
+        failure = describe_failure(error)
+    if _shape_config.backed_size_oblivious:
+        # Some operators, such as `diagonal`, must compare two sizes. Without this setting they may guard on that.
+        try:
+            with _shape_config.patch(backed_size_oblivious=False):
+                return _compile_fx_inner(_with_graph(graph, copy.deepcopy(untouched)), inputs, **keywords)
+        except Exception as error:
+            failure = describe_failure(error)
+    warn_slow(f"a graph runs one operator at a time, because {failure}.", always=True)
+    interpreted = _with_graph(graph, untouched)
+    passes(interpreted.graph)
+    interpreted.recompile()
+    return _boxed(interpreted)
+
+
+def _with_graph(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    twin = fx.GraphModule(module, graph)
+    twin.meta.update(module.meta)
+    return twin
+
+
+def _with_symbolic_strides(given: Any, traced: Any) -> Any:
+    """Under `backed_size_oblivious`, AOTAutograd fixes a saved tensor's strides at those of the first batch."""
+    if not isinstance(given, Tensor) or not isinstance(traced, Tensor):
+        return given
+    hints = [[size if isinstance(size, int) else size.node.hint for size in t.stride()] for t in (given, traced)]
+    return traced if hints[0] == hints[1] else given
