@@ -17,6 +17,9 @@ _Interpreted = require("triton.runtime.interpreter:InterpretedFunction")
 _interpreted = functools.cache(_Interpreted)
 _interpreting = threading.Lock()  # the interpreter patches Triton's language for as long as it runs
 
+# Which products the compiler fuses with their sums could differ between tiles, and the results with it.
+OPTIONS = {"enable_fp_fusion": False}
+
 
 def run_kernel(
     kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], constants: dict[str, Any], warps: int
@@ -27,7 +30,7 @@ def run_kernel(
             _interpret(kernel, grid, arguments, constants)
     elif isinstance(kernel, JITFunction):
         with torch.cuda.device(device):
-            kernel[grid](*arguments, **constants, num_warps=warps, enable_fp_fusion=True)
+            kernel[grid](*arguments, **constants, num_warps=warps, **OPTIONS)
     else:
         raise KernelBuildError("Triton's interpreter cannot reach tables on a GPU. Unset TRITON_INTERPRET.")
 

@@ -24,6 +24,6 @@ def kernels_for(choice: str, device: torch.device) -> Kernels | None:
         return cpp
     if device.type not in ("cpu", "cuda") or choice == "cpp":
         return None
-    from compilepath.kernels.triton import launch
+    from compilepath.kernels.triton import checked
 
-    return launch
+    return checked

@@ -9,7 +9,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
@@ -33,6 +33,14 @@ def _address(tensor: Tensor, offset: int) -> int:
     return tensor.data_ptr() + offset * tensor.element_size()
 
 
+def of_batch(features: Sequence[int], batch: int) -> list[int]:
+    """A selection for one of several lookups that share a checked batch, each for keys of its own.
+
+    `batch` tells that batch from the graph's others. The backward pass then lists its ids once for all the lookups.
+    """
+    return [*features, ~batch]
+
+
 class FeatureGroup(NamedTuple):
     """The features that one forward launch serves."""
 
@@ -41,7 +49,7 @@ class FeatureGroup(NamedTuple):
     pooling: Pooling
     features: Tensor  # per feature: index in the layout, table address, column, mean, copy
     copies: int  # the most features that read one key; `copy` numbers them
-    alignment: int  # of every table's address, in bytes
+    alignment: int  # of every row, in bytes
 
 
 class TableSet:
@@ -65,6 +73,7 @@ class TableSet:
         self.width = layout.width
         self.plans: dict[tuple[object, ...], Any] = {}
         self.origin = ref(self)
+        self.batch: tuple[int, int] | None = None  # equal for selections that share a batch; see `of_batch`
         self._selections: dict[tuple[int, ...], TableSet] = {}
         # By the id of a parameter, the features that read it.
         self.uses: dict[int, list[tuple[int, Feature]]] = defaultdict(list)
@@ -89,15 +98,18 @@ class TableSet:
         return twin
 
     def select(self, features: Sequence[int]) -> "TableSet":
-        """For a lookup of some features only. None at all stands for every one."""
+        """For a lookup of some features only. None at all stands for every one.
+
+        A feature that is named again stands for other bags, such as another rank's, and so for other ids.
+        """
         if not features:
             return self
         key = tuple(features)
         if key not in self._selections:
             sparse = [weight for weight in self.weights if id(weight) in self.sparse]
-            self._selections[key] = TableSet(
-                self.layout.select(key), self.weights, self.kernels, sparse, self.own_update
-            )
+            layout = _with_keys_apart(self.layout, [index for index in key if index >= 0])
+            selection = self._selections[key] = TableSet(layout, self.weights, self.kernels, sparse, self.own_update)
+            selection.batch = (id(self), key[-1]) if key[-1] < 0 else None
         return self._selections[key]
 
     def remember(self, key: tuple[object, ...], plan: Any) -> Any:
@@ -126,8 +138,17 @@ class TableSet:
                 address = _address(self.weights[feature.table], self.layout.tables[feature.table].offset)
                 rows.append((index, address, feature.column, int(feature.mean), place))
         pooling, copies = Pooling(any(row[3] for row in rows)), max(map(len, by_key.values()))
-        alignment = math.gcd(16, *(row[1] for row in rows))
+        alignment = math.gcd(16, width * table_type.itemsize, *(row[1] for row in rows))
         return FeatureGroup(table_type, width, pooling, descriptor(rows, self.device), copies, alignment)
+
+
+def _with_keys_apart(layout: Layout, indices: list[int]) -> Layout:
+    """Selects these features, and gives each repetition of one a key of its own."""
+    selected, seen, features = layout.select(tuple(indices)), Counter[int](), []
+    for index, feature in zip(indices, selected.features):
+        features.append(feature._replace(key=f"{feature.key}#{seen[index]}") if seen[index] else feature)
+        seen[index] += 1
+    return replace(selected, features=tuple(features))
 
 
 class Target(NamedTuple):
@@ -139,6 +160,36 @@ class Target(NamedTuple):
     state: Sequence[Tensor] = ()
 
 
+class Use(NamedTuple):
+    """One feature of one call, as a row of `Targets.use_descriptor`."""
+
+    call: int
+    feature: int  # its index in that call's layout
+    column: int
+    mean: int
+    table: int  # its index in `Targets.tables`
+    copy: int  # numbers the features of that call that read one key
+
+
+class TargetTable(NamedTuple):
+    """One table of a target. A flat parameter holds several."""
+
+    target: Target
+    target_index: int
+    table: Table
+    uses: slice  # of `Targets.uses`
+    first_key: int  # the rows of all tables are numbered end to end, so that one sort serves them all
+
+    @property
+    def state_offset(self) -> int:
+        return self.table.rows_before if self.target.action == Action.ROWWISE_ADAGRAD else self.table.offset
+
+    def addresses(self) -> tuple[int, ...]:
+        """Of the destination and of two state tensors; 0 for one that is absent."""
+        state = [_address(tensor, self.state_offset) for tensor in self.target.state]
+        return (_address(self.target.destination, self.table.offset), *state, 0, 0)[:3]
+
+
 class TargetGroup(NamedTuple):
     """The tables that one backward launch serves."""
 
@@ -146,18 +197,52 @@ class TargetGroup(NamedTuple):
     table_type: torch.dtype
     width: int
     pooling: Pooling
-    tables: Tensor  # per table: destination, two state addresses, rows, first use, uses, target's index, rows before
-    uses: Tensor  # per use: call, index in that call's layout, column, mean, table, copy
-    rows: int  # of all the tables
-    copies: list[int]  # per call: the most features of these tables that read one key
+    tables: slice  # of `Targets.tables`
 
 
-@dataclass
-class _Gathered:
-    tables: list[tuple[int, ...]] = field(default_factory=list)
-    uses: list[tuple[int, ...]] = field(default_factory=list)
-    rows: int = 0
-    readers: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+class Targets:
+    """All that one backward pass acts on, with each table's uses over all features and calls."""
+
+    def __init__(self, called: Sequence[TableSet]) -> None:
+        self.device = called[0].device
+        self.layouts = [tables.layout for tables in called]
+        self.batches = [tables.batch for tables in called]
+        self.groups: list[TargetGroup] = []
+        self.tables: list[TargetTable] = []
+        self.uses: list[Use] = []
+        self.rows = 0
+        self.readers = [Counter[str]() for _ in called]  # per call, the number of uses of each key
+        self.plan: Any = None  # what the kernels have worked out from the rest
+
+    @functools.cached_property
+    def table_descriptor(self) -> Tensor:
+        """Per table: destination, two state addresses, rows, first use, uses, target's index, first key."""
+        rows = [
+            (*each.addresses(), each.table.rows, first, each.uses.stop - first, each.target_index, each.first_key)
+            for each in self.tables
+            for first in [each.uses.start]
+        ]
+        return descriptor(rows, self.device)
+
+    @functools.cached_property
+    def use_descriptor(self) -> Tensor:
+        return descriptor(self.uses, self.device)
+
+    def add_group(self, action: Action, table_type: torch.dtype, width: int, members: "list[_Member]") -> None:
+        first_table, first_use = len(self.tables), len(self.uses)
+        for target, index, table, readings in members:
+            uses = slice(len(self.uses), len(self.uses) + len(readings))
+            for call, position, (key, _, column, mean) in readings:
+                self.uses.append(Use(call, position, column, int(mean), len(self.tables), self.readers[call][key]))
+                self.readers[call][key] += 1
+            self.tables.append(TargetTable(target, index, table, uses, self.rows))
+            self.rows += table.rows
+        pooling = Pooling(any(use.mean for use in self.uses[first_use:]))
+        self.groups.append(TargetGroup(action, table_type, width, pooling, slice(first_table, len(self.tables))))
+
+
+_Reading = tuple[int, int, Feature]  # a call, and a feature with its index in that call's layout
+_Member = tuple[Target, int, Table, list[_Reading]]
 
 
 class Step(NamedTuple):
@@ -168,39 +253,23 @@ class Step(NamedTuple):
     sound: Tensor | None = None  # when false, nothing is written
 
 
-def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> list[TargetGroup]:
+def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> Targets:
     """Gathers each table's uses over all features and calls, so that its rows get one merged update."""
-    uses_by_parameter: dict[int, dict[Table, list[tuple[int, int, Feature]]]] = defaultdict(lambda: defaultdict(list))
+    readings: dict[int, dict[Table, list[_Reading]]] = defaultdict(lambda: defaultdict(list))
     wanted = {target.table for target in targets}
     for call, tables in enumerate(called):
         for parameter in wanted & tables.uses.keys():
             for position, feature in tables.uses[parameter]:
                 table = tables.layout.tables[feature.table]._replace(name="")  # one table may go by several names
-                uses_by_parameter[parameter][table].append((call, position, feature))
-    grouped: dict[tuple[Action, torch.dtype, int], _Gathered] = defaultdict(_Gathered)
+                readings[parameter][table].append((call, position, feature))
+    members: dict[tuple[Action, torch.dtype, int], list[_Member]] = defaultdict(list)
     for index, target in enumerate(targets):
-        for table, own in uses_by_parameter[target.table].items():
-            group = grouped[target.action, target.destination.dtype, table.width]
-            offset = table.rows_before if target.action == Action.ROWWISE_ADAGRAD else table.offset
-            state = [*(_address(tensor, offset) for tensor in target.state), 0, 0][:2]
-            destination = _address(target.destination, table.offset)
-            row = (destination, *state, table.rows, len(group.uses), len(own), index, group.rows)
-            for call, position, (key, _, column, mean) in own:
-                group.uses.append((call, position, column, int(mean), len(group.tables), group.readers[call][key]))
-                group.readers[call][key] += 1
-            group.tables.append(row)
-            group.rows += table.rows
-    return [
-        TargetGroup(
-            *kind,
-            Pooling(any(use[3] for use in group.uses)),
-            descriptor(group.tables, called[0].device),
-            descriptor(group.uses, called[0].device),
-            group.rows,
-            [max(group.readers[call].values(), default=0) for call in range(len(called))],
-        )
-        for kind, group in grouped.items()
-    ]
+        for table, own in readings[target.table].items():
+            members[target.action, target.destination.dtype, table.width].append((target, index, table, own))
+    grouped = Targets(called)
+    for kind, own_members in members.items():
+        grouped.add_group(*kind, own_members)
+    return grouped
 
 
 class Kernels(Protocol):
@@ -220,5 +289,11 @@ class Kernels(Protocol):
     def weight_gradient(self, tables: TableSet, call: Call) -> Tensor:
         """The gradient of the per-id weights."""
 
-    def merge(self, groups: Sequence[TargetGroup], calls: Sequence[Call], step: Step) -> Tensor:
-        """Merges each table's gradient rows and does its group's action. Returns the sum of any squared norms."""
+    def squared_norm(self, targets: Targets, calls: Sequence[Call], step: Step) -> tuple[Tensor, Any]:
+        """That of the merged gradients, and their sorted entries if these kernels can use them again."""
+
+    def merge(self, targets: Targets, calls: Sequence[Call], step: Step, entries: Any = None) -> None:
+        """Merges each table's gradient rows and does its target's action.
+
+        `entries` are from `squared_norm` of the same targets and calls, and point into the calls' gradients.
+        """

@@ -34,6 +34,13 @@ class Variant(NamedTuple):
     id_type: torch.dtype
     weighted: bool
     variable: bool  # bags are expanded by inverse indices
+    # The C++ templates find out the rest as they run.
+    flat: bool = False  # each feature's pooled rows stand together, in one vector
+    alignment: int = 16  # of the rows of tables and of their state, in bytes
+    pooled_alignment: int = 16  # of pooled rows, or of their gradient
+    long_keys: bool = False  # the rows of all tables cannot be numbered in 32 bits
+    scaled: bool = False  # by clipping
+    masked: bool = False  # by the flag of a check
 
     def constants(self) -> dict[str, int]:
         """As the templates name them."""

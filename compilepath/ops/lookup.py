@@ -91,7 +91,7 @@ def _pool(handle: Tensor, *arguments: Any) -> Tensor:
     return out
 
 
-# `features` picks some of the layout's; an empty list is all. `size` is [samples, width], or flat.
+# `features` picks some of the layout's, as `TableSet.select` says. `size` is [samples, width], or flat.
 # `site` differs for each call in a graph. Without it, two equal calls could be merged and lose half their gradient.
 pool = define(
     f"pool(Tensor tables, {BAGS_SCHEMA}, int[] features, SymInt[] size, int site) -> Tensor", _pool, _new_pooled

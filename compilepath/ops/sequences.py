@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from compilepath.kernels.tables import of_batch
 from compilepath.ops.library import define_composite
 from compilepath.ops.lookup import pool
 from compilepath.ops.outlines import define_outline
@@ -25,11 +26,19 @@ def _sequence_lengths(starts: Tensor, slots: Tensor, feature: int, bags: int) ->
     return _bag_starts(starts, slots, feature, bags).diff()
 
 
+def _pool_singles(
+    tables: Tensor, ids: Tensor, singles: Tensor, feature: int, width: int, site: int, count: int
+) -> Tensor:
+    # The features of one call of a collection have consecutive sites, so the first one's names their batch.
+    features = of_batch([feature], site - feature) if site >= feature else [feature]
+    return pool(tables, ids, singles, one_slot(count, ids), None, None, features, [count, width], site)
+
+
 def _sequence_rows(
     tables: Tensor, ids: Tensor, starts: Tensor, slots: Tensor, feature: int, width: int, site: int, count: int
 ) -> Tensor:
     singles = starts[slots[feature, :1]] + torch.arange(count + 1, device=ids.device)
-    return pool(tables, ids, singles, one_slot(count, ids), None, None, [feature], [count, width], site)
+    return _pool_singles(tables, ids, singles, feature, width, site, count)
 
 
 def _padded_sequence(
@@ -48,8 +57,7 @@ def _padded_sequence(
     own = _bag_starts(starts, slots, feature, bags)
     positions = own[:-1, None] + torch.arange(length + 1, device=ids.device)
     singles = torch.cat([torch.minimum(positions, own[1:, None]).flatten(), own[-1:]])
-    count = bags * (length + 1)
-    rows = pool(tables, ids, singles, one_slot(count, ids), None, None, [feature], [count, width], site)
+    rows = _pool_singles(tables, ids, singles, feature, width, site, bags * (length + 1))
     rows = rows.view(bags, length + 1, width)[:, :length]
     return torch.where((positions[:, :length] < own[1:, None])[..., None], rows, padding)
 

@@ -2,18 +2,36 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from compilepath.kernels import transfers
-from compilepath.kernels.tables import Step, TableSet, Target, TargetGroup, group_targets
+from compilepath.kernels.tables import Step, TableSet, Target, Targets, group_targets
 from compilepath.kernels.variant import Action
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import NeedsEager, Slot
 from compilepath.sparse.batch import Call
 
 _REMEMBERED_CALL_PATTERNS = 64
+
+
+class _Measured(NamedTuple):
+    """What a norm leaves for the update that it clips, which then need not sort again."""
+
+    targets: Targets
+    grads: list[Tensor]  # the entries point into these, so their memory must not be given out
+    entries: Any
+
+    def serves(self, targets: Targets, calls: Sequence[Call]) -> bool:
+        """A compiler is free to give the update other copies of the gradients."""
+        places = [list(map(_place, grads)) for grads in (self.grads, [call.grad for call in calls])]
+        return targets is self.targets and places[0] == places[1]
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 class RowUpdater:
@@ -26,7 +44,8 @@ class RowUpdater:
         self.tables = [slot.parameter for slot in slots]
         require_apart(self.tables)
         self.schedule = Schedule(slots, by_row=True)
-        self._groups: dict[tuple[object, ...], list[TargetGroup]] = {}
+        self._targets: dict[tuple[TableSet, ...], Targets] = {}
+        self._measured: _Measured | None = None
         self._upload = Upload(torch.float32)
 
     def prepare(self, unknown: int = 0, bad: Tensor | None = None) -> None:
@@ -52,25 +71,30 @@ class RowUpdater:
         scale: Tensor | None = None,
         sound: Tensor | None = None,
     ) -> None:
-        self._merge(called, calls, False, scale, sound)
+        """A `scale` comes from this step's `squared_norm`, so whatever that has left is of this batch."""
+        targets, measured, self._measured = self._targets_of(called), self._measured, None
+        entries = measured.entries if measured and scale is not None and measured.serves(targets, calls) else None
+        called[0].kernels.merge(targets, calls, Step(self._upload.tensor, scale, sound), entries)
 
     def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
-        return self._merge(called, calls, True, None, None)
+        targets, self._measured = self._targets_of(called), None
+        total, entries = called[0].kernels.squared_norm(targets, calls, Step(self._upload.tensor))
+        if entries is not None:
+            self._measured = _Measured(targets, [call.grad for call in calls], entries)
+        return total
 
-    def _merge(
-        self, called: Sequence[TableSet], calls: Sequence[Call], norm: bool, scale: Tensor | None, sound: Tensor | None
-    ) -> Tensor:
-        groups = self._groups.get((norm, *called))
-        if groups is None:
-            if len(self._groups) >= _REMEMBERED_CALL_PATTERNS:
-                self._groups.clear()
-            targets = [
-                Target(id(slot.parameter), Action.SQUARED_NORM if norm else action, slot.parameter, slot.tensors)
+    def _targets_of(self, called: Sequence[TableSet]) -> Targets:
+        targets = self._targets.get(tuple(called))
+        if targets is None:
+            if len(self._targets) >= _REMEMBERED_CALL_PATTERNS:
+                self._targets.clear()
+            each = [
+                Target(id(slot.parameter), action, slot.parameter, slot.tensors)
                 for slot in self.slots
                 if (action := slot.rule.row_action) is not None
             ]
-            groups = self._groups[(norm, *called)] = group_targets(called, targets)
-        return called[0].kernels.merge(groups, _same_id_type(calls), Step(self._upload.tensor, scale, sound))
+            targets = self._targets[tuple(called)] = group_targets(called, each)
+        return targets
 
 
 def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], sound: Tensor | None = None) -> None:
@@ -85,7 +109,7 @@ def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], ca
     grads = [table.new_zeros(table.shape) for table in tables.values()]
     targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
     ascend = coefficient_tensor([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
-    called[0].kernels.merge(group_targets(called, targets), _same_id_type(calls), Step(ascend))
+    called[0].kernels.merge(group_targets(called, targets), calls, Step(ascend))
     return grads
 
 
@@ -122,9 +146,3 @@ def _span(tensor: Tensor) -> tuple[str, int, int]:
 
 def coefficient_tensor(numbers: list[float], device: torch.device) -> Tensor:
     return transfers.constant(numbers, torch.float32, device)
-
-
-def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:
-    if all(call.bags.ids.dtype == calls[0].bags.ids.dtype for call in calls):
-        return calls
-    return [Call(bags._replace(ids=bags.ids.long()), grad) for bags, grad in calls]

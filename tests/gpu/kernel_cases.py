@@ -55,8 +55,8 @@ _OPTIMIZERS = {
 class Case:
     """Two tables. The first is read by two keys, and one of those keys is also read by the second."""
 
-    def __init__(self, device, action=Action.SGD, dtype=torch.float32, widths=(8, 8), mean=False):
-        self.device, self.action, self.steps = device, action, 0
+    def __init__(self, device, action=Action.SGD, dtype=torch.float32, widths=(8, 8), mean=False, kernels=launch):
+        self.device, self.action, self.steps, self.kernels = device, action, 0, kernels
         generator = torch.Generator().manual_seed(0)
         start = [torch.randn(ROWS, width, generator=generator).to(dtype) / 2 for width in widths]
         self.weights = [each.to(device, copy=True) for each in start]
@@ -71,27 +71,35 @@ class Case:
         columns = accumulate((widths[table] for _, table, _ in readers), initial=0)
         features = tuple(Feature(key, table, column, mean) for (key, table, mean), column in zip(readers, columns))
         described = tuple(Table(f"table{index}", ROWS, width) for index, width in enumerate(widths))
-        self.tables = TableSet(Layout(described, features, weighted=False), self.weights, launch)
+        self.tables = TableSet(Layout(described, features, weighted=False), self.weights, kernels)
 
     def check(self, raw, samples, counts=None):
         moved = RawBags._make(
             part if part is None or part is raw.bags_per_key else part.to(self.device) for part in raw
         )
-        starts, slots, sound = launch.check(self.tables, ORDER, moved, samples, counts)
+        starts, slots, sound = self.kernels.check(self.tables, ORDER, moved, samples, counts)
         return Bags(moved.ids, starts, slots, moved.weights, moved.inverse), sound
 
     def pool(self, bags, samples):
         out = torch.full((samples, self.tables.width), torch.nan, device=self.device)
-        launch.pool(self.tables, bags, out)
+        self.kernels.pool(self.tables, bags, out)
         return out
 
-    def merge(self, calls, action=None, scale=None, sound=None):
-        action, rate = action or self.action, RATE
+    def targets(self, count, scale=None, sound=None):
+        action, rate = self.action, RATE
         if action == Action.SPARSE_ADAM:
             rate *= (1 - 0.999 ** (self.steps + 1)) ** 0.5 / (1 - 0.9 ** (self.steps + 1))
         targets = [Target(id(weight), action, weight, state) for weight, state in zip(self.weights, self.state)]
         coefficients = torch.tensor([rate, EPSILON, 0.1, 0.001, 1.0] * len(targets), device=self.device)
-        return launch.merge(group_targets([self.tables] * len(calls), targets), calls, Step(coefficients, scale, sound))
+        return group_targets([self.tables] * count, targets), Step(coefficients, scale, sound)
+
+    def merge(self, calls, scale=None, sound=None):
+        targets, step = self.targets(len(calls), scale, sound)
+        self.kernels.merge(targets, calls, step)
+
+    def squared_norm(self, calls):
+        targets, step = self.targets(len(calls))
+        return self.kernels.squared_norm(targets, calls, step)[0]
 
     def eager_pool(self, raw, samples):
         counts = [samples] * len(KEYS) if raw.bags_per_key is None else raw.bags_per_key[:, 0].tolist()
@@ -120,7 +128,7 @@ class Case:
         expected.backward(grad)
         torch.testing.assert_close(self.pool(bags, samples).cpu(), expected, **close)
         if weights is not None:
-            torch.testing.assert_close(launch.weight_gradient(self.tables, call).cpu(), weights.grad, **close)
+            torch.testing.assert_close(self.kernels.weight_gradient(self.tables, call).cpu(), weights.grad, **close)
         return call
 
     def train(self, raws, samples, close):

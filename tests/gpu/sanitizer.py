@@ -4,14 +4,15 @@ from collections import defaultdict
 
 import numpy
 import torch
+from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_builder
 
 from compilepath.kernels.triton import launch
 
 
 def sanitize(monkeypatch, tables):
-    """From here on, each launch may touch only its arguments and `tables`, and no program another's writes."""
-    spans, reads, writes = [], defaultdict(list), defaultdict(list)
+    """From here on, a launch may touch only its arguments, `tables` and gradients, and no program another's writes."""
+    spans, pointed_to, reads, writes = [], [], defaultdict(list), defaultdict(list)
 
     def noting(access, touched, mask_at):
         def noted(*args):
@@ -26,7 +27,10 @@ def sanitize(monkeypatch, tables):
         return noted
 
     def run(kernel, grid, arguments, *rest, **named):
-        tensors = [each for each in (*arguments, *tables) if isinstance(each, torch.Tensor)]
+        if kernel.fn.__name__ == "list_entries":
+            given = dict(zip(kernel.arg_names, arguments))
+            pointed_to.extend([given["grad"], given["bag_sums"]])
+        tensors = [each for each in (*arguments, *tables, *pointed_to) if isinstance(each, torch.Tensor)]
         spans[:] = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors]
         reads.clear(), writes.clear()
         run_kernel(kernel, grid, arguments, *rest, **named)
@@ -40,6 +44,11 @@ def sanitize(monkeypatch, tables):
             for address in writers.keys() & set(numpy.concatenate(addresses).tolist()):
                 assert writers[address] == {program}, "a program read what another wrote"
 
+    def hint(pointers, values, name):
+        assert not (pointers.handle.data % int(values[0])).any(), "a kernel claimed an alignment that is not there"
+        return pointers
+
+    monkeypatch.setattr(interpreter, "_set_attr", hint)
     run_kernel, builder = launch.run_kernel, interpreter_builder
     monkeypatch.setattr(builder, "create_masked_load", noting(builder.create_masked_load, reads, 1))
     monkeypatch.setattr(builder, "create_masked_store", noting(builder.create_masked_store, writes, 2))

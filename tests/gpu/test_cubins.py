@@ -1,70 +1,148 @@
 """Triton compiles what the launchers really ask for, for GPUs that need not be here."""
 
 import os
+import re
+import subprocess
 from unittest import mock
 
 import pytest
 import torch
 import triton
-from kernel_cases import Case, raw_batch
+from kernel_cases import UPDATES
 from triton.backends.compiler import GPUTarget
 
-from compilepath.kernels.triton import launch
-from compilepath.kernels.variant import Action
-from compilepath.sparse import faults
-from compilepath.sparse.batch import Call
+from compilepath._compat.triton import OPTIONS
+from compilepath.kernels.triton import launch, trial
+from compilepath.kernels.triton.tiles import Build, candidates, untuned
+from compilepath.kernels.variant import TABLE_TYPES, Action, Pooling, Variant
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="kernels were declared for the interpreter"
 )
-TEMPLATES = {"check", "pool", "stage", "merge_blocks", "merge_runs"}
+CPU = torch.device("cpu")
+SIZE = trial.Size(8, 4, (4,), 0)
 SHARED_MEMORY = 48 * 1024  # what every GPU gives a program
+MOST_REGISTERS = 96
+ROW_KERNELS = {"pool", "expand", "sum_blocks", "sum_bags", "merge", "dot_rows"}
 
 
-def build(monkeypatch, architecture, action, dtype, width, flat=False, **kind):
-    """The kernels of one step, by name. Nothing runs."""
-    built = {}
-
-    def compile_only(kernel, grid, arguments, constants, warps):
-        options = {"num_warps": warps, "enable_fp_fusion": True, "grid": grid, "warmup": True}
-        built[kernel.fn.__name__] = each = kernel.run(*arguments, **constants, **options)
-        assert each.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in each.asm["ptx"]
-        assert each.metadata.shared <= SHARED_MEMORY
-
-    driver = mock.Mock(
-        get_current_device=lambda: f"sm_{architecture}", get_current_target=lambda: GPUTarget("cuda", architecture, 32)
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(launch, "run_kernel", compile_only)
-    case = Case(torch.device("cpu"), action, dtype, (width, width), mean=not kind.get("weighted"))
-    with faults.collecting([]):
-        bags, sound = case.check(raw_batch(0, 20, **kind), 20, torch.zeros(2).long() if "variable" in kind else None)
-    pooled = torch.empty(20, case.tables.width)
-    call = Call(bags, pooled.flatten() if flat else pooled)
-    launch.pool(case.tables, *call)
-    if kind.get("weighted"):
-        launch.weight_gradient(case.tables, call)
-    case.merge([call], scale=torch.ones(()), sound=sound)
-    return built, case, call
+def variant_of(action, dtype, width, full=True):
+    """If `full`, with every option that costs registers."""
+    alignments = {
+        "alignment": min(16, (width & -width) * dtype.itemsize),
+        "pooled_alignment": min(16, (width & -width) * 4),
+    }
+    id_type = torch.int64 if full else torch.int32
+    kind = {"weighted": full, "variable": full, "flat": not full, "scaled": full, "masked": full, "long_keys": full}
+    return Variant(action, dtype, width, Pooling(full), id_type, **kind, **alignments)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_template_builds(monkeypatch, architecture):
-    built, case, call = build(monkeypatch, architecture, Action.ROWWISE_ADAGRAD, torch.float32, 64)
-    assert built.keys() == TEMPLATES
-    assert "ld.global.v4" in built["pool"].asm["ptx"], "rows are no longer read 16 bytes at a time"
-    assert not any("atom." in each.asm["ptx"] or "tf32" in each.asm["ptx"] for each in built.values())
-    case.merge([call], Action.SQUARED_NORM)
+@pytest.fixture
+def compiled(monkeypatch):
+    """Gives the kernels that a function launches, by name. Nothing runs."""
+
+    def compile_for(architecture, run):
+        built = {}
+
+        def compile_only(kernel, grid, arguments, constants, warps):
+            each = kernel.run(*arguments, **constants, **OPTIONS, num_warps=warps, grid=grid, warmup=True)
+            assert each.asm["cubin"].startswith(b"\x7fELF") and f".target sm_{architecture}" in each.asm["ptx"]
+            assert each.metadata.shared <= SHARED_MEMORY and not re.search(r"\b(atom|red)\.", each.asm["ptx"])
+            built[kernel.fn.__name__] = each
+
+        target = GPUTarget("cuda", architecture, 32)
+        driver = mock.Mock(get_current_device=lambda: f"sm_{architecture}", get_current_target=lambda: target)
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(launch, "run_kernel", compile_only)
+        run()
+        return built
+
+    return compile_for
+
+
+def launches_of(build):
+    return lambda: trial.Scratch(build.variant, SIZE, CPU).results(launch, builds=[build])
+
+
+def resources(kernel, folder):
+    """Registers for each thread, and the bytes that it spills."""
+    (folder / "cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "cubin"]
+    usage = dict(re.findall(r"(\w+):(\d+)", subprocess.run(command, capture_output=True, text=True, check=True).stdout))
+    return int(usage["REG"]), int(usage["STACK"]) + int(usage["LOCAL"])
+
+
+def narrow_row_bits(kernel, build):
+    """Of the bits that a thread loads and stores as parts of whole tiles, how many move in less than 128 at a time."""
+    rows, lanes = build.rows, build.constants()["LANES"]
+    types = re.findall(rf"tt\.(?:load|store) .*tensor<{rows}x{lanes}x!tt.ptr<[a-z]+(\d+)>", kernel.asm["ttgir"])
+    assert types
+    wide = len(re.findall(r"\b(?:ld|st)\.global\.v4\.b32", kernel.asm["ptx"]))
+    return sum(map(int, types)) * rows * lanes // (32 * build.warps) - 128 * wide
+
+
+def reductions_over_rows(kernel):
+    """The layouts of the tiles whose rows are summed across threads. They decide the order of those sums."""
+    code = kernel.asm["ttgir"]
+    layouts = dict(re.findall(r"(#\w+) = (#ttg\.\w+<.*>)", code))
+    return [layouts[name] for name in re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\)", code)]
+
+
+# SparseAdam and half precision hold the most; narrow and unaligned rows have the most addresses.
+CASES = [
+    (80, Action.POOL, torch.bfloat16, 128),
+    (90, Action.POOL, torch.float32, 64),
+    (90, Action.SPARSE_ADAM, torch.bfloat16, 128),
+    (80, Action.SPARSE_ADAM, torch.float32, 13),
+    (80, Action.ROWWISE_ADAGRAD, torch.float32, 128),
+    (90, Action.WEIGHT_GRADIENT, torch.float16, 16),
+]
+if os.environ.get("COMPILEPATH_ALL_CUBINS"):
+    CASES = [
+        (architecture, action, dtype, width)
+        for architecture in (80, 90)
+        for action in Action
+        for dtype in TABLE_TYPES
+        for width in (1, 6, 16, 36, 64, 127, 128)
+    ]
 
 
 @pytest.mark.parametrize(
-    ("architecture", "action", "dtype", "width", "kind"),
-    [
-        (80, Action.SPARSE_ADAM, torch.bfloat16, 13, {"weighted": True, "variable": True}),
-        (90, Action.ADAGRAD, torch.float16, 300, {"variable": True, "id_type": torch.int32}),
-        (90, Action.SGD, torch.float32, 1, {"flat": True}),
-    ],
-    ids=["sparse_adam", "adagrad", "sgd"],
+    ("architecture", "action", "dtype", "width"), CASES, ids=lambda each: getattr(each, "name", str(each))
 )
-def test_the_other_branches_build(monkeypatch, architecture, action, dtype, width, kind):
-    assert build(monkeypatch, architecture, action, dtype, width, **kind)[0].keys() == TEMPLATES
+def test_every_tile_is_lean_and_moves_whole_vectors(compiled, tmp_path, architecture, action, dtype, width):
+    variant, orders = variant_of(action, dtype, width), set()
+    for tile in candidates(variant):
+        build = Build(variant, tile)
+        kernels = compiled(architecture, launches_of(build))
+        for name, kernel in kernels.items():
+            registers, spilled = resources(kernel, tmp_path)
+            assert registers <= MOST_REGISTERS and not spilled, (name, tile)
+            if name in ROW_KERNELS and variant.alignment == 16:
+                assert narrow_row_bits(kernel, build) <= 0, (name, tile)
+        orders.add(tuple(each for kernel in kernels.values() for each in reductions_over_rows(kernel)))
+    assert len(orders) == 1, "the tile decides the order of a sum"
+    assert orders != {()} or action not in (Action.ROWWISE_ADAGRAD, Action.WEIGHT_GRADIENT) or width == 1
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_check_builds(compiled, tmp_path, architecture):
+    variant = trial.CheckVariant(torch.int32, *[architecture == 80] * 3)
+    (kernel,) = compiled(architecture, lambda: trial._verdicts(variant, launch, CPU)).values()
+    registers, spilled = resources(kernel, tmp_path)
+    assert registers <= MOST_REGISTERS and not spilled
+
+
+@pytest.mark.parametrize(
+    ("action", "dtype", "width"),
+    [
+        (Action.POOL, torch.float16, 1100),
+        (UPDATES[0], torch.float32, 1),
+        (UPDATES[1], torch.float16, 300),
+        (Action.SQUARED_NORM, torch.float32, 2048),
+    ],
+    ids=lambda each: getattr(each, "name", str(each)),
+)
+def test_the_other_branches_build(compiled, tmp_path, action, dtype, width):
+    kernels = compiled(90, launches_of(untuned(variant_of(action, dtype, width, full=False))))
+    assert kernels and not any(resources(each, tmp_path)[1] for each in kernels.values())

@@ -104,7 +104,7 @@ def test_a_hot_id_spans_many_blocks_and_repeats_exactly(device):
 def test_norm_and_scale_for_clipping(new_case):
     case = new_case()
     calls = [case.backward(raw_batch(2, 9, 9), 9, CLOSE)]
-    squared_norm = case.merge(calls, Action.SQUARED_NORM)
+    squared_norm = case.squared_norm(calls)
     norm = torch.nn.utils.clip_grad_norm_(case.eager, 0.5)
     torch.testing.assert_close(squared_norm.sqrt().cpu(), norm, **CLOSE)
     case.merge(calls, scale=0.5 / squared_norm.sqrt())
@@ -225,5 +225,12 @@ def test_launches_do_not_grow_with_the_tables(device, monkeypatch):
         launched.clear()
         weights = [torch.zeros(ROWS, 4, device=device) for _ in range(count)]
         sgd_step(tables_of(weights), torch.arange(40, device=device) % ROWS, [40])
-        assert [each.fn.__name__ for each in launched] == ["check", "pool", "stage", "merge_blocks", "merge_runs"]
+        assert [each.fn.__name__ for each in launched] == [
+            "check",
+            "pool",
+            "list_entries",
+            "find_runs",
+            "sum_blocks",
+            "merge",
+        ]
         assert all((weight == -0.5).all() for weight in weights)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.cpp import build
-from compilepath.kernels.tables import Step, TableSet, TargetGroup
+from compilepath.kernels.tables import Step, TableSet, Targets
 from compilepath.kernels.variant import Action, Variant
 from compilepath.sparse.batch import Bags, Call, RawBags
 from compilepath.sparse.checks import check_contents
@@ -96,21 +96,45 @@ def weight_gradient(tables: TableSet, call: Call) -> Tensor:
     return out
 
 
-def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], step: Step) -> Tensor:
+def squared_norm(targets: Targets, calls: Sequence[Call], step: Step) -> tuple[Tensor, None]:
+    total = step.coefficients.new_zeros(())
+    _merge(targets, calls, step, total)
+    return total, None
+
+
+def merge(targets: Targets, calls: Sequence[Call], step: Step, entries: None = None) -> None:
+    _merge(targets, calls, step, None)
+
+
+def _merge(targets: Targets, calls: Sequence[Call], step: Step, norm: Tensor | None) -> None:
+    """Given `norm`, it only adds to that."""
+    if not targets.groups:
+        return
     coefficients, scale, _ = step  # a bad batch has already raised
+    calls = _same_id_type(calls)
     described = _describe(calls)
     weighted = any(call.bags.weights is not None for call in calls)
     variable = any(call.bags.inverse is not None for call in calls)
+    kind = (calls[0].bags.ids.dtype, weighted, variable)
     # All are built first, so that a failed build leaves no table half trained.
-    kernels = [_kernel(Variant(*group[:4], calls[0].bags.ids.dtype, weighted, variable)) for group in groups]
-    squared_norm = coefficients.new_zeros(())
-    for kernel, group in zip(kernels, groups):
+    kernels = [
+        _kernel(Variant(action if norm is None else Action.SQUARED_NORM, table_type, width, pooling, *kind))
+        for action, table_type, width, pooling, _ in targets.groups
+    ]
+    tables, uses = targets.table_descriptor, targets.use_descriptor
+    for kernel, group in zip(kernels, targets.groups):
+        first, end = group.tables.start, group.tables.stop
         run(
             kernel,
-            *(described.buffer_info()[0], group.tables.data_ptr(), group.tables.size(0), group.uses.data_ptr()),
-            *(coefficients.data_ptr(), address(scale), squared_norm.data_ptr()),
+            *(described.buffer_info()[0], tables.data_ptr() + first * tables.stride(0) * tables.itemsize, end - first),
+            *(uses.data_ptr(), coefficients.data_ptr(), address(scale), address(norm)),
         )
-    return squared_norm
+
+
+def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:
+    if all(call.bags.ids.dtype == calls[0].bags.ids.dtype for call in calls):
+        return calls
+    return [Call(bags._replace(ids=bags.ids.long()), grad) for bags, grad in calls]
 
 
 def advance_counts(addresses: "array[int]", by: int) -> None:

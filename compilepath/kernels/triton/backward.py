@@ -1,230 +1,243 @@
-"""Merges each table's gradient rows and acts on them, with no atomics, so that results repeat exactly.
+"""Sums the runs of sorted entries and acts on each sum. There are no atomics, so results repeat exactly.
 
-`stage` writes each bag's gradient and one entry per id. The entries are sorted by row. `merge_blocks` sums equal
-rows within fixed blocks of them, so a hot id's long run is spread over many programs, and `merge_runs` joins the
-runs that cross blocks.
+Gradient rows are read where they are. A hot id is summed as a tree: `sum_blocks` first sums every aligned block of 16,
+256 or 4096 entries that lies within one run, all blocks of a size at once. A run then adds its loose entries and its
+largest blocks, one after another. The order of the additions depends on the entries' places alone, not on the tile.
+
+A launch serves one group of tables. `bounds` points to the first entry of that group, and to that of the next.
 """
 
 import triton
 import triton.language as tl
 
+from compilepath.kernels.triton.entries import unpack
 from compilepath.kernels.triton.rows import (
     ADAGRAD,
+    FLOAT32,
     ROWWISE_ADAGRAD,
     SGD,
     SQUARED_NORM,
-    WEIGHT_GRADIENT,
-    elements_at,
+    floats_at,
+    largest,
     read,
     rounded,
+    row_at,
     write,
 )
 
-TABLE_FIELDS, USE_FIELDS = tl.constexpr(8), tl.constexpr(6)
-ENTRIES_AT_ONCE = tl.constexpr(16)
+TABLE_FIELDS, COEFFICIENTS = tl.constexpr(8), tl.constexpr(5)  # see `tables.Targets` and `tables.Step`
+BITS, LEVELS = tl.constexpr(4), tl.constexpr(3)  # a block holds 2**BITS entries, or as many blocks of the level below
 
 
 @triton.jit
-def _first_not_below(ordered: tl.tensor, size: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    low = tl.zeros(wanted.shape, tl.int64)
-    high = low + size
-    while tl.max(high - low, 0) > 0:
-        middle, searching = (low + high) // 2, low < high
-        below = tl.load(ordered + middle, searching, other=0) < wanted
-        low, high = tl.where(searching & below, middle + 1, low), tl.where(searching & ~below, middle, high)
-    return low
-
-
-@triton.jit(do_not_specialize=["samples", "id_count", "bag_count", "call", "first_entry", "first_staged"])
-def stage(
-    ids: tl.tensor,
-    starts: tl.tensor,
-    slots: tl.tensor,
-    weights: tl.tensor,
-    sorted_inverse: tl.tensor,
-    sample_order: tl.tensor,
-    grad: tl.tensor,
-    grad_stride: tl.tensor,
-    samples: tl.tensor,
-    id_count: tl.tensor,
-    bag_count: tl.tensor,
-    uses: tl.tensor,
-    tables: tl.tensor,
-    call: tl.tensor,
-    first_entry: tl.tensor,
-    first_staged: tl.tensor,
-    staged: tl.tensor,
-    keys: tl.tensor,
-    sources: tl.tensor,
-    owners: tl.tensor,
+def _add(
+    total: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    gap_at: tl.tensor,
+    gap: tl.tensor,
+    rows: tl.tensor,
     factors: tl.tensor,
-    ACTION: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
     WIDTH: tl.constexpr,
-    MEAN: tl.constexpr,
-    WEIGHTED: tl.constexpr,
-    VARIABLE: tl.constexpr,
-    FLAT: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tensor:
+    """Adds `count` terms from `first` on to each row of `total`, skipping `gap` of them at `gap_at`.
+
+    The terms are entries, whose addresses `rows` holds. Without `factors` they are the sums of blocks in `rows`.
+    """
+    lanes = tl.arange(0, total.shape[1])[None, :]
+    done, most = tl.zeros((), tl.int32), largest(count)
+    while done < most:
+        for ahead in tl.static_range(AT_ONCE):
+            inside, at = done + ahead < count, first + done + ahead
+            at = tl.where(at < gap_at, at, at + gap)
+            if factors is None:
+                total += tl.load(rows + at.to(tl.int64) * WIDTH + lanes, inside & (lanes < WIDTH), other=0)
+            else:
+                source = floats_at(tl.load(rows + at, inside, other=0), 0, POOLED_ALIGNMENT)
+                values = rounded(tl.load(source + lanes, inside & (lanes < WIDTH), other=0), TABLE_TYPE)
+                total += values * tl.load(factors + at, inside, other=0)
+        done += AT_ONCE
+    return total
+
+
+@triton.jit
+def _whole_blocks(begin: tl.tensor, end: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the number of this level's blocks that lie within a range of entries."""
+    first = ((begin - 1) >> BITS * level) + 1
+    return first, tl.maximum((end >> BITS * level) - first, 0)
+
+
+@triton.jit
+def _sum_runs(
+    run: tl.tensor,
+    present: tl.tensor,
+    run_starts: tl.tensor,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    block_sums: tl.tensor,
+    count: tl.tensor,
+    TABLE_TYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
-    BAGS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tensor:
+    begin, end = tl.load(run_starts + run, present, other=0), tl.load(run_starts + run + 1, present, other=0)
+    above, blocks = _whole_blocks(begin, end, 1)
+    total, gap = tl.zeros((run.shape[0], LANES), tl.float32), blocks << BITS
+    loose = end - begin - gap
+    total = _add(
+        total, begin, loose, above << BITS, gap, sources, factors, TABLE_TYPE, WIDTH, POOLED_ALIGNMENT, AT_ONCE
+    )
+    level, most = tl.zeros((), tl.int32), largest(blocks)
+    while most > 0:
+        level += 1
+        first, terms = _whole_blocks(begin, end, level)
+        first_covered, covering = _whole_blocks(begin, end, level + 1)
+        covered = tl.where(level < LEVELS, covering << BITS, 0)
+        loose_blocks, most = terms - covered, largest(covered)
+        total = _add(
+            total, first, loose_blocks, first_covered << BITS, covered, block_sums, None, FLOAT32, WIDTH, 0, AT_ONCE
+        )
+        block_sums += (count >> (BITS * level)).to(tl.int64) * WIDTH
+    return total
+
+
+@triton.jit(do_not_specialize=["level", "first_below", "first_here"], do_not_specialize_on_alignment=["bounds"])
+def sum_blocks(
+    bounds: tl.tensor,
+    runs: tl.tensor,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    block_sums: tl.tensor,
+    level: tl.int32,
+    first_below: tl.int32,
+    first_here: tl.int32,
+    TABLE_TYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """For WEIGHT_GRADIENT, `uses` is a forward launch's features, and `factors` gets the result."""
-    if ACTION == WEIGHT_GRADIENT:
-        use = uses + 5 * tl.program_id(1)
-        slot, copy = slots + 3 * tl.load(use), tl.load(use + 4)
-        table = elements_at(tl.load(use + 1), TABLE_TYPE)
-        bags = tl.load(slot + 1)
-    else:
-        use = uses + USE_FIELDS * tl.program_id(1)
-        ours = tl.load(use) == call
-        slot, owner, copy = slots + 3 * tl.where(ours, tl.load(use + 1), 0), tl.load(use + 4), tl.load(use + 5)
-        first_key = tl.load(tables + TABLE_FIELDS * owner + 7)
-        bags = tl.where(ours, tl.load(slot + 1), 0)
-    first_bag, place = tl.load(slot), tl.load(slot + 2)
-    if FLAT:
-        grad, grad_stride = grad + place, WIDTH
-    else:
-        grad += tl.load(use + 2)
-    lanes, ahead = tl.arange(0, LANES), tl.arange(0, AT_ONCE)[None, :]
-    in_row = lanes < WIDTH
-    block = tl.program_id(0).to(tl.int64) * BAGS
-    while block < bags:
-        bag = block + tl.arange(0, BAGS)
-        present = bag < bags
-        if VARIABLE:
-            low = _first_not_below(sorted_inverse + place * samples, samples, bag)
-            readers = tl.where(present, _first_not_below(sorted_inverse + place * samples, samples, bag + 1) - low, 0)
-            parts = tl.zeros((BAGS, AT_ONCE, LANES), tl.float32)
-            done, most = tl.zeros((), tl.int64), tl.max(readers, 0)
-            while done < most:
-                reads = done + ahead < readers[:, None]
-                sample = tl.load(sample_order + place * samples + low[:, None] + done + ahead, reads, other=0)
-                at = grad + sample[:, :, None] * grad_stride + lanes[None, None, :]
-                parts += tl.load(at, reads[:, :, None] & in_row[None, None, :], other=0)
-                done += AT_ONCE
-            of_bag = tl.sum(parts, 1)
+    """Level 1 sums entries. The levels' sums follow one another in `block_sums`; this one's start at `first_here`."""
+    lanes, shift = tl.arange(0, LANES)[None, :], BITS * level
+    tile, end = (tl.load(bounds) >> shift) + tl.program_id(0) * ROWS, tl.load(bounds + 1) >> shift
+    while tile < end:
+        block = tile + tl.arange(0, ROWS)[:, None]
+        first_run = tl.load(runs + (block << shift), block < end, other=-1)
+        in_one_run = first_run == tl.load(runs + ((block + 1) << shift) - 1, block < end, other=-2)
+        total, first, terms = tl.zeros((ROWS, LANES), tl.float32), block << BITS, tl.where(in_one_run, 2**BITS, 0)
+        if level == 1:
+            total = _add(total, first, terms, 0, 0, sources, factors, TABLE_TYPE, WIDTH, POOLED_ALIGNMENT, AT_ONCE)
         else:
-            of_bag = tl.load(
-                grad + bag[:, None] * grad_stride + lanes[None, :], present[:, None] & in_row[None, :], other=0
-            )
-        of_bag = rounded(of_bag, TABLE_TYPE)
-        begin = tl.load(starts + first_bag + bag, present, other=0)
-        length = tl.load(starts + first_bag + bag + 1, present, other=0) - begin
-        if MEAN:
-            of_bag /= tl.where(tl.load(use + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)[:, None]
-        source = first_staged + copy * bag_count + first_bag + bag
-        if ACTION != WEIGHT_GRADIENT:
-            tl.store(staged + source[:, None] * WIDTH + lanes[None, :], of_bag, present[:, None] & in_row[None, :])
-        step, longest = tl.zeros((), tl.int64), tl.max(length, 0)
-        stretch = tl.arange(0, AT_ONCE if ACTION == WEIGHT_GRADIENT else ENTRIES_AT_ONCE)[None, :]
-        while step < longest:
-            inside, k = step + stretch < length[:, None], begin[:, None] + step + stretch
-            row, entry = tl.load(ids + k, inside, other=0).to(tl.int64), first_entry + copy * id_count + k
-            if ACTION == WEIGHT_GRADIENT:
-                mask = inside[:, :, None] & in_row[None, None, :]
-                values = read(table + row[:, :, None] * WIDTH + lanes[None, None, :], mask, TABLE_TYPE)
-                tl.store(factors + entry, tl.sum(values * of_bag[:, None, :], 2), inside)
-            else:
-                tl.store(keys + entry, (first_key + row).to(keys.dtype.element_ty), inside)
-                tl.store(sources + entry, source[:, None] + 0 * k, inside)
-                tl.store(owners + entry, (owner + 0 * k).to(tl.int32), inside)
-                if WEIGHTED:
-                    tl.store(factors + entry, tl.load(weights + k, inside, other=0), inside)
-            step += stretch.shape[1]
-        block += tl.num_programs(0) * BAGS
+            total = _add(total, first_below + first, terms, 0, 0, block_sums, None, FLOAT32, WIDTH, 0, AT_ONCE)
+        tl.store(block_sums + (first_here + block).to(tl.int64) * WIDTH + lanes, total, in_one_run & (lanes < WIDTH))
+        tile += tl.num_programs(0) * ROWS
 
 
-@triton.jit
-def _act(
-    grad: tl.tensor,
-    key: tl.tensor,
-    owner: tl.tensor,
-    active: tl.tensor,
-    tables: tl.tensor,
-    coefficients: tl.tensor,
-    scale: tl.tensor,
-    sound: tl.tensor,
-    norm: tl.tensor,
-    ACTION: tl.constexpr,
-    TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """Does the action for each active row of `grad`."""
-    if sound is not None:
-        active = tl.where(tl.load(sound), active, False)
-    table, lanes = tables + TABLE_FIELDS * owner, tl.arange(0, LANES)[None, :]
-    mask = active[:, None] & (lanes < WIDTH)
-    numbers = coefficients + 5 * tl.load(table + 6)
-    rate, epsilon = tl.load(numbers)[:, None], tl.load(numbers + 1)[:, None]
-    grad *= tl.load(numbers + 4)[:, None]
-    if scale is not None:
-        grad *= tl.load(scale)
-    grad = tl.where(mask, rounded(grad, TABLE_TYPE), 0.0)
-    if ACTION == SQUARED_NORM:
-        tl.store(norm, tl.sum(tl.sum(grad * grad, 1), 0))
-    else:
-        row = key.to(tl.int64) - tl.load(table + 7)
-        at = row[:, None] * WIDTH + lanes
-        weights = elements_at(tl.load(table), TABLE_TYPE)[:, None] + at
-        first_state = elements_at(tl.load(table + 1), TABLE_TYPE)[:, None]
-        old = read(weights, mask, TABLE_TYPE)
-        # Several warps may hold one element. Each barrier lets them all read it before one of them writes it.
-        if ACTION == SGD:
-            move = grad
-            tl.debug_barrier()
-        elif ACTION == ROWWISE_ADAGRAD:
-            total = read(first_state + row[:, None], active[:, None], TABLE_TYPE)
-            total += tl.sum(grad * grad, 1)[:, None] / WIDTH
-            move = grad / (tl.sqrt_rn(total) + epsilon)
-            tl.debug_barrier()
-            write(first_state + row[:, None], total, active[:, None], TABLE_TYPE)
-        elif ACTION == ADAGRAD:
-            total = read(first_state + at, mask, TABLE_TYPE) + grad * grad
-            move = grad / (tl.sqrt_rn(total) + epsilon)
-            tl.debug_barrier()
-            write(first_state + at, total, mask, TABLE_TYPE)
-        else:
-            second_state = elements_at(tl.load(table + 2), TABLE_TYPE)[:, None]
-            mean, square = read(first_state + at, mask, TABLE_TYPE), read(second_state + at, mask, TABLE_TYPE)
-            mean += (grad - mean) * tl.load(numbers + 2)[:, None]
-            square += (grad * grad - square) * tl.load(numbers + 3)[:, None]
-            move = mean / (tl.sqrt_rn(square) + epsilon)
-            tl.debug_barrier()
-            write(first_state + at, mean, mask, TABLE_TYPE)
-            write(second_state + at, square, mask, TABLE_TYPE)
-        write(weights, old - rate * move, mask, TABLE_TYPE)
-
-
-@triton.jit
-def _sum_equal(key: tl.tensor, grads: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Gives each entry the sum over the entries with its key."""
-    same = key[:, None] == key[None, :]
-    if BLOCK < 16:  # too few for `tl.dot`
-        sums = tl.sum(tl.where(same[:, :, None], grads[None, :, :], 0.0), 1)
-    else:
-        # As 0 * inf is NaN, values that are not finite are kept out of the product, and spoil only their own row.
-        ones, finite = same.to(tl.float32), tl.abs(grads) < float("inf")
-        sums = tl.dot(ones, tl.where(finite, grads, 0.0), input_precision="ieee")
-        if tl.min(finite.to(tl.int32)) == 0:
-            spoilt = tl.dot(ones, tl.where(finite, 0.0, 1.0), input_precision="ieee") > 0
-            sums = tl.where(spoilt, float("nan"), sums)
-    return sums
-
-
-@triton.jit(do_not_specialize=["count", "unused_key"])
-def merge_blocks(
-    keys: tl.tensor,
-    order: tl.tensor,
+@triton.jit(do_not_specialize=["count", "first_key", "bag_stride"], do_not_specialize_on_alignment=["bounds"])
+def sum_bags(
+    bounds: tl.tensor,
+    runs: tl.tensor,
     sources: tl.tensor,
-    owners: tl.tensor,
     factors: tl.tensor,
-    staged: tl.tensor,
-    count: tl.tensor,
-    unused_key: tl.tensor,
-    heads: tl.tensor,
-    carries: tl.tensor,
+    block_sums: tl.tensor,
+    run_starts: tl.tensor,
+    run_keys: tl.tensor,
+    count: tl.int32,
+    bag_sums: tl.tensor,
+    first_key: tl.int64,
+    bag_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """Gives each bag of a variable batch the sum of its samples' gradients."""
+    lanes = tl.arange(0, LANES)[None, :]
+    tile, end = tl.load(runs + tl.load(bounds)) + tl.program_id(0) * ROWS, tl.load(runs + tl.load(bounds + 1))
+    while tile < end:
+        run = tile + tl.arange(0, ROWS)[:, None]
+        total = _sum_runs(
+            run,
+            run < end,
+            run_starts,
+            sources,
+            factors,
+            block_sums,
+            count,
+            FLOAT32,
+            WIDTH,
+            POOLED_ALIGNMENT,
+            LANES,
+            AT_ONCE,
+        )
+        bag = tl.load(run_keys + run, run < end, other=0) - first_key
+        tl.store(floats_at(bag_sums.to(tl.int64), bag * bag_stride, 16) + lanes, total, (run < end) & (lanes < WIDTH))
+        tile += tl.num_programs(0) * ROWS
+
+
+@triton.jit
+def _update(
+    grad: tl.tensor,
+    row: tl.tensor,
+    table: tl.tensor,
+    numbers: tl.tensor,
+    present: tl.tensor,
+    ACTION: tl.constexpr,
+    TABLE_TYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, grad.shape[1])[None, :]
+    mask, epsilon = present & (lanes < WIDTH), tl.load(numbers + 1)
+    weights = row_at(tl.load(table), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+    old = read(weights, mask, TABLE_TYPE)
+    # Several warps may hold one element. Each barrier lets them all read it before one of them writes it.
+    if ACTION == SGD:
+        move = grad
+        tl.debug_barrier()
+    elif ACTION == ROWWISE_ADAGRAD:
+        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, 1, 1)
+        total = read(first_state, present, TABLE_TYPE) + tl.sum(grad * grad, 1, keep_dims=True) / WIDTH
+        move = grad / (tl.sqrt_rn(total) + epsilon)
+        tl.debug_barrier()
+        write(first_state, total, present, TABLE_TYPE)
+    elif ACTION == ADAGRAD:
+        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+        total = read(first_state, mask, TABLE_TYPE) + grad * grad
+        tl.debug_barrier()
+        write(first_state, total, mask, TABLE_TYPE)
+        move = grad / (tl.sqrt_rn(total) + epsilon)
+    else:
+        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+        second_state = row_at(tl.load(table + 2), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+        mean, square = read(first_state, mask, TABLE_TYPE), read(second_state, mask, TABLE_TYPE)
+        mean += (grad - mean) * tl.load(numbers + 2)
+        square += (grad * grad - square) * tl.load(numbers + 3)
+        tl.debug_barrier()
+        write(first_state, mean, mask, TABLE_TYPE)
+        write(second_state, square, mask, TABLE_TYPE)
+        move = mean / (tl.sqrt_rn(square) + epsilon)
+    write(weights, old - tl.load(numbers) * move, mask, TABLE_TYPE)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bounds", "coefficients", "scale", "sound"])
+def merge(
+    bounds: tl.tensor,
+    runs: tl.tensor,
+    sources: tl.tensor,
+    factors: tl.tensor,
+    block_sums: tl.tensor,
+    run_starts: tl.tensor,
+    run_keys: tl.tensor,
+    count: tl.int32,
+    run_tables: tl.tensor,
     tables: tl.tensor,
     coefficients: tl.tensor,
     scale: tl.tensor,
@@ -233,81 +246,75 @@ def merge_blocks(
     ACTION: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
     WIDTH: tl.constexpr,
-    WEIGHTED: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    """A run that goes on into the next block leaves its sum in `heads`; one that came from the last, in `carries`."""
-    block, within, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, LANES)[None, :]
-    at = block * BLOCK + within
-    key = tl.load(keys + at, at < count, other=unused_key)
-    real = key != unused_key
-    entry = tl.load(order + at, real, other=0)
-    source = tl.load(sources + entry, real, other=0)
-    grads = tl.load(staged + source[:, None] * WIDTH + lanes, real[:, None] & (lanes < WIDTH), other=0)
-    if WEIGHTED:
-        grads *= tl.load(factors + entry, real, other=0)[:, None]
-    sums = _sum_equal(key, grads, BLOCK)
-
-    begins = real & (key != tl.load(keys + at - 1, real & (at > 0), other=-1))
-    goes_on = key == tl.load(keys + (block + 1) * BLOCK, (block + 1) * BLOCK < count, other=-1)
-    spare = block * WIDTH + lanes + 0 * within[:, None]
-    tl.store(heads + spare, sums, (begins & goes_on)[:, None] & (lanes < WIDTH))
-    tl.store(carries + spare, sums, (real & ~begins & (within == 0))[:, None] & (lanes < WIDTH))
-    whole = begins & ~goes_on
-    owner = tl.load(owners + entry, whole, other=0)
-    _act(sums, key, owner, whole, tables, coefficients, scale, sound, norms + block, ACTION, TABLE_TYPE, WIDTH, LANES)
-
-
-@triton.jit(do_not_specialize=["count", "unused_key"])
-def merge_runs(
-    keys: tl.tensor,
-    order: tl.tensor,
-    owners: tl.tensor,
-    count: tl.tensor,
-    unused_key: tl.tensor,
-    heads: tl.tensor,
-    carries: tl.tensor,
-    tables: tl.tensor,
-    coefficients: tl.tensor,
-    scale: tl.tensor,
-    sound: tl.tensor,
-    norms: tl.tensor,
-    ACTION: tl.constexpr,
-    TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    JOINED: tl.constexpr,
-) -> None:
-    """Finishes the run, if any, that begins in this block and leaves it. The last block has no program."""
-    block, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
-    last = (block + 1) * BLOCK - 1
-    key = tl.load(keys + last)
-    before = tl.load(keys + block * BLOCK - 1, block > 0, other=-1)
-    if (key != unused_key) & (key != before) & (key == tl.load(keys + last + 1)):
-        parts = tl.zeros((JOINED, LANES), tl.float32)
-        following, found = block + 1, tl.full((), JOINED, tl.int32)
-        while found == JOINED:
-            blocks = following + tl.arange(0, JOINED)
-            ours = tl.load(keys + blocks * BLOCK, blocks * BLOCK < count, other=-1) == key
-            parts += tl.load(carries + blocks[:, None] * WIDTH + lanes, ours[:, None] & (lanes < WIDTH), other=0)
-            following, found = following + JOINED, tl.sum(ours.to(tl.int32), 0)
-        total = tl.load(heads + block * WIDTH + lanes, lanes < WIDTH, other=0) + tl.sum(parts, 0)[None, :]
-        one = tl.zeros((1,), tl.int32)
-        owner = tl.load(owners + tl.load(order + last)) + one
-        _act(
-            total,
-            key + one,
-            owner,
-            one == 0,
-            tables,
-            coefficients,
-            scale,
-            sound,
-            norms + block,
-            ACTION,
+    """Sums each run and updates its row, or writes the sum's squared norm into `norms`."""
+    lanes = tl.arange(0, LANES)[None, :]
+    tile, end = tl.load(runs + tl.load(bounds)) + tl.program_id(0) * ROWS, tl.load(runs + tl.load(bounds + 1))
+    if sound is not None:
+        end = tl.where(tl.load(sound), end, 0)
+    while tile < end:
+        run = tile + tl.arange(0, ROWS)[:, None]
+        present = run < end
+        grad = _sum_runs(
+            run,
+            present,
+            run_starts,
+            sources,
+            factors,
+            block_sums,
+            count,
             TABLE_TYPE,
             WIDTH,
+            POOLED_ALIGNMENT,
             LANES,
+            AT_ONCE,
         )
+        table = tables + TABLE_FIELDS * tl.load(run_tables + run, present, other=0)
+        numbers = coefficients + COEFFICIENTS * tl.load(table + 6)
+        grad *= tl.load(numbers + 4)
+        if scale is not None:
+            grad *= tl.load(scale)
+        grad = tl.where(lanes < WIDTH, rounded(grad, TABLE_TYPE), 0.0)
+        if ACTION == SQUARED_NORM:
+            tl.store(norms + run, tl.sum(grad * grad, 1, keep_dims=True), present)
+        else:
+            row = tl.load(run_keys + run, present, other=0) - tl.load(table + 7)
+            _update(grad, row, table, numbers, present, ACTION, TABLE_TYPE, WIDTH, ALIGNMENT)
+        tile += tl.num_programs(0) * ROWS
+
+
+@triton.jit(do_not_specialize=["count", "first_key", "end_key"])
+def dot_rows(
+    keys: tl.tensor,
+    records: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    first_key: tl.int64,
+    end_key: tl.int64,
+    TABLE_TYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The gradient of an id's weight is its row times its bag's gradient. These entries are not sorted."""
+    lanes = tl.arange(0, LANES)[None, :]
+    tile = tl.program_id(0).to(tl.int64) * ROWS
+    while tile < count:
+        entry = tile + tl.arange(0, ROWS)[:, None]
+        key = tl.load(keys + entry, entry < count, other=-1).to(tl.int64)
+        ours = (key >= first_key) & (key < end_key)
+        index, factor = unpack(tl.load(records + 2 * entry + 1, ours, other=0))
+        table, mask = tables + TABLE_FIELDS * index, ours & (lanes < WIDTH)
+        row = row_at(tl.load(table), key - tl.load(table + 7), TABLE_TYPE, WIDTH, ALIGNMENT)
+        source = floats_at(tl.load(records + 2 * entry, ours, other=0), 0, POOLED_ALIGNMENT)
+        products = read(row + lanes, mask, TABLE_TYPE) * rounded(tl.load(source + lanes, mask, other=0), TABLE_TYPE)
+        tl.store(out + entry, tl.sum(products, 1, keep_dims=True) * factor, ours)
+        tile += tl.num_programs(0) * ROWS

@@ -24,7 +24,10 @@ def _note(cell: tl.tensor, values: tl.tensor, bad: tl.tensor) -> None:
     tl.store(cell + tl.zeros(bad.shape, tl.int32), tl.where(values < 0, values, tl.minimum(values, LARGEST) + 1), bad)
 
 
-@triton.jit(do_not_specialize=["id_capacity", "bag_capacity", "samples", "keys"])
+@triton.jit(
+    do_not_specialize=["id_capacity", "bag_capacity", "samples", "keys"],
+    do_not_specialize_on_alignment=["ids", "inverse", "counts"],
+)
 def check(
     ids: tl.tensor,
     starts: tl.tensor,
@@ -34,10 +37,10 @@ def check(
     counts: tl.tensor,
     slots: tl.tensor,
     report: tl.tensor,
-    id_capacity: tl.tensor,
-    bag_capacity: tl.tensor,
-    samples: tl.tensor,
-    keys: tl.tensor,
+    id_capacity: tl.int64,
+    bag_capacity: tl.int64,
+    samples: tl.int64,
+    keys: tl.int64,
     EXPANDED: tl.constexpr,
     ALIGNED: tl.constexpr,
     PADDED: tl.constexpr,

@@ -1,22 +1,31 @@
-"""Pools bags straight into their columns of the output."""
+"""Pools bags into their columns of the output.
+
+A tile is ROWS rows of LANES elements. What belongs to a whole row has the shape [ROWS, 1] from the start, so that no
+loop changes layout.
+"""
 
 import triton
 import triton.language as tl
 
-from compilepath.kernels.triton.rows import elements_at, read, rounded
+from compilepath.kernels.triton.rows import floats_at, largest, read, rounded, row_at
+
+FEATURE_FIELDS = tl.constexpr(5)  # see `tables.FeatureGroup`
 
 
-@triton.jit(do_not_specialize=["samples"])
+@triton.jit(
+    do_not_specialize=["out_stride", "samples", "parts"],
+    do_not_specialize_on_alignment=["ids", "starts", "slots", "weights", "out"],
+)
 def pool(
     ids: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     weights: tl.tensor,
-    inverse: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    samples: tl.tensor,
     features: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.int64,
+    samples: tl.int64,
+    parts: tl.int32,
     TABLE_TYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     MEAN: tl.constexpr,
@@ -24,40 +33,78 @@ def pool(
     VARIABLE: tl.constexpr,
     FLAT: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
-    BAGS: tl.constexpr,
+    ROWS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """A program takes BAGS output rows of one feature, and has AT_ONCE ids of each in flight."""
-    feature = features + 5 * tl.program_id(1)
-    slot = slots + 3 * tl.load(feature)
-    table = elements_at(tl.load(feature + 1), TABLE_TYPE, ALIGNMENT)
-    first_bag, bags, place = tl.load(slot), tl.load(slot + 1), tl.load(slot + 2)
-    if FLAT:
-        out, out_stride, samples = out + place, WIDTH, bags
+    """`parts` programs share a feature. Each has AT_ONCE ids of each of ROWS bags in flight, and adds them in order.
+
+    If VARIABLE, `out` has a row for each bag, `samples` is the number of bags, and `expand` follows.
+    """
+    feature = features + FEATURE_FIELDS * (tl.program_id(0) // parts)
+    slot, table = slots + 3 * tl.load(feature), tl.load(feature + 1)
+    first_bag, bags = tl.load(slot), tl.load(slot + 1)
+    if VARIABLE:
+        first, written = (tl.load(feature + 4) * samples + first_bag) * WIDTH, bags
+    elif FLAT:
+        first, written = tl.load(slot + 2), bags
     else:
-        out += tl.load(feature + 2)
-    # Everything has the tile's three dimensions from the start, so that the inner loop never changes layout.
-    lanes, ahead = tl.arange(0, LANES)[None, None, :], tl.arange(0, AT_ONCE)[None, :, None]
-    block = tl.program_id(0).to(tl.int64) * BAGS
-    while block < samples:
-        sample = block + tl.arange(0, BAGS)[:, None, None]
-        bag = tl.load(inverse + place * samples + sample, sample < samples, other=0) if VARIABLE else sample
-        present = (sample < samples) & (bag >= 0) & (bag < bags)  # after a failed check there are no bags
-        begin = tl.load(starts + first_bag + bag, present, other=0)
-        length = tl.load(starts + first_bag + bag + 1, present, other=0) - begin
-        total = tl.zeros((BAGS, AT_ONCE, LANES), tl.float32)
-        done, longest = tl.zeros((), tl.int64), tl.max(length)
+        first, written = tl.load(feature + 2), samples  # after a failed check there are no bags, and these are zeros
+    lanes = tl.arange(0, LANES)[None, :]
+    block = (tl.program_id(0) % parts).to(tl.int64) * ROWS
+    while block < written:
+        bag = block + tl.arange(0, ROWS)[:, None]
+        begin = tl.load(starts + first_bag + bag, bag < bags, other=0)
+        length = (tl.load(starts + first_bag + bag + 1, bag < bags, other=0) - begin).to(tl.int32)
+        total = tl.zeros((ROWS, LANES), tl.float32)
+        done, longest = tl.zeros((), tl.int32), largest(length)
         while done < longest:
-            inside, at = done + ahead < length, begin + done + ahead
-            row = tl.load(ids + at, inside, other=0).to(tl.int64)
-            values = read(table + row * WIDTH + lanes, inside & (lanes < WIDTH), TABLE_TYPE)
-            if WEIGHTED:
-                values *= tl.load(weights + at, inside, other=0)
-            total += values
+            for ahead in tl.static_range(AT_ONCE):
+                inside, at = done + ahead < length, begin + done + ahead
+                row = row_at(table, tl.load(ids + at, inside, other=0).to(tl.int64), TABLE_TYPE, WIDTH, ALIGNMENT)
+                values = read(row + lanes, inside & (lanes < WIDTH), TABLE_TYPE)
+                if WEIGHTED:
+                    values *= tl.load(weights + at, inside, other=0)
+                total += values
             done += AT_ONCE
-        pooled = tl.sum(total, 1, keep_dims=True)
         if MEAN:
-            pooled /= tl.where(tl.load(feature + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)
-        tl.store(out + sample * out_stride + lanes, rounded(pooled, TABLE_TYPE), (sample < samples) & (lanes < WIDTH))
-        block += tl.num_programs(0) * BAGS
+            total /= tl.where(tl.load(feature + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)
+        place = floats_at(out.to(tl.int64), first + bag * out_stride, POOLED_ALIGNMENT)
+        tl.store(place + lanes, rounded(total, TABLE_TYPE), (bag < written) & (lanes < WIDTH))
+        block += parts * ROWS
+
+
+@triton.jit(
+    do_not_specialize=["bag_count", "out_stride", "samples", "parts"],
+    do_not_specialize_on_alignment=["slots", "inverse", "out"],
+)
+def expand(
+    pooled: tl.tensor,
+    slots: tl.tensor,
+    inverse: tl.tensor,
+    features: tl.tensor,
+    out: tl.tensor,
+    bag_count: tl.int64,
+    out_stride: tl.int64,
+    samples: tl.int64,
+    parts: tl.int32,
+    WIDTH: tl.constexpr,
+    POOLED_ALIGNMENT: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Gives each sample its bag's row of `pooled`."""
+    feature = features + FEATURE_FIELDS * (tl.program_id(0) // parts)
+    slot, column = slots + 3 * tl.load(feature), tl.load(feature + 2)
+    first, bags = tl.load(feature + 4) * bag_count + tl.load(slot), tl.load(slot + 1)
+    inverse += tl.load(slot + 2) * samples
+    lanes = tl.arange(0, LANES)[None, :]
+    block = (tl.program_id(0) % parts).to(tl.int64) * ROWS
+    while block < samples:
+        sample = block + tl.arange(0, ROWS)[:, None]
+        bag = tl.load(inverse + sample, sample < samples, other=-1)
+        values = tl.load(pooled + (first + bag) * WIDTH + lanes, (bag >= 0) & (bag < bags) & (lanes < WIDTH), other=0)
+        place = floats_at(out.to(tl.int64), column + sample * out_stride, POOLED_ALIGNMENT)
+        tl.store(place + lanes, values, (sample < samples) & (lanes < WIDTH))
+        block += parts * ROWS

@@ -1,83 +1,63 @@
-"""Calls the Triton kernels. Implements `tables.Kernels`. Nothing here reads a device tensor."""
+"""Calls the Triton kernels. Implements `tables.Kernels`. Nothing here reads a device tensor.
+
+`builds` has one for each group of tables. Without it, the kernels run with their untuned tiles.
+"""
 
 import logging
+import math
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from compilepath._compat.triton import run_kernel
-from compilepath.kernels import transfers
-from compilepath.kernels.tables import FeatureGroup, Step, TableSet, TargetGroup
-from compilepath.kernels.triton import backward, forward
+from compilepath.kernels import plain, transfers
+from compilepath.kernels.tables import Step, TableSet, Target, Targets, group_targets
+from compilepath.kernels.triton import backward, forward, layout
 from compilepath.kernels.triton import check as checking
-from compilepath.kernels.variant import Action, Variant
+from compilepath.kernels.triton import entries as listing
+from compilepath.kernels.triton.tiles import Build, untuned
+from compilepath.kernels.variant import TABLE_TYPES, Action, Variant
 from compilepath.sparse import faults
 from compilepath.sparse.batch import Bags, Call, RawBags
 from compilepath.sparse.keys import KeyOrder
 
 code_log = logging.getLogger("compilepath.code")
 
-# Chosen so that a tile fits the registers of four warps. They have not been tuned on a GPU.
-_TILE = 4096
-_AT_ONCE = 4
-_CHECKED_AT_ONCE = 1024
-_MOST_PROGRAMS, _MOST_CHECKERS = 4096, 64  # for one feature; each then loops
+Builds = Sequence[Build] | None
+
+_CHECKED_AT_ONCE, _LISTED_AT_ONCE = 1024, 512
+_MOST_CHECKERS = 64  # for one feature; each then loops
+_MOST_PROGRAMS = 32768  # likewise, for one launch. It fills the largest GPU more than ten times.
 
 
 def _ceil_div(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def _lanes(width: int) -> int:
-    return 1 << (width - 1).bit_length()
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Passes on those constants that the kernel takes."""
-    taken = {name: value for name, value in constants.items() if name in kernel.arg_names}
+def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, build: Build | None = None, **constants: Any) -> None:
+    """Passes on those of the build's constants that the kernel takes."""
+    if build is not None:
+        constants = {name: value for name, value in build.constants().items() if name in kernel.arg_names} | constants
     if code_log.isEnabledFor(logging.DEBUG):
-        code_log.debug("Triton kernel %s.%s with %s", kernel.fn.__module__, kernel.fn.__name__, taken)
+        code_log.debug("Triton kernel %s.%s with %s", kernel.fn.__module__, kernel.fn.__name__, constants)
     if all(grid):
-        # A block's product, or a wide row, would spill out of the registers of four warps.
-        warps = taken.get("LANES", 0) * taken.get("BLOCK", 2) // 256
-        run_kernel(kernel, grid, arguments, taken, warps=min(max(warps, 4), 16))
+        run_kernel(kernel, grid, arguments, constants, warps=4 if build is None else build.warps)
 
 
-def _over_bags(variant: Variant, bags: int, features: int, flat: bool) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid and constants for features with about `bags` bags each."""
-    lanes = _lanes(variant.width)
-    at_a_time = max(1, min(32, _TILE // (_AT_ONCE * lanes)))
-    grid = (min(_ceil_div(bags, at_a_time), _MOST_PROGRAMS), features)
-    return grid, {**variant.constants(), "FLAT": flat, "LANES": lanes, "BAGS": at_a_time, "AT_ONCE": _AT_ONCE}
-
-
-def _typical_bags(bags: Bags, pooled: Tensor) -> int:
-    return pooled.size(0) if pooled.dim() == 2 else _ceil_div(bags.starts.numel() - 1, bags.slots.size(0))
-
-
-def _variant(action: Action, group: FeatureGroup | TargetGroup, bags: Bags) -> Variant:
-    kind = (bags.ids.dtype, bags.weights is not None, bags.inverse is not None)
-    return Variant(action, group.table_type, group.width, group.pooling, *kind)
+def _parts(most: int, at_a_time: int, features: int = 1) -> int:
+    """The programs for each feature, if one may have `most` rows. Those that find nothing to do end at once."""
+    return min(_ceil_div(most, at_a_time), _ceil_div(_MOST_PROGRAMS, features))
 
 
 def check(
     tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    ids, lengths, _, bags_per_key, inverse = raw
+    ids, lengths, _, _, inverse = raw
     located = transfers.keep(tables.locate(order, inverse is not None))
     features, keys, bags = located.size(0), len(order.keys), lengths.numel()
-    starts = located.new_zeros(bags + 1)
-    torch.cumsum(lengths, 0, dtype=torch.int64, out=starts[1:])
-    if bags_per_key is None:
-        first_bags = torch.arange(keys + 1, device=ids.device) * (bags // keys)
-    else:
-        sizes = transfers.send(bags_per_key, ids.device)
-        if sizes.size(1) != 1:  # one rank's negative size must not hide in the sum
-            sizes = torch.where((sizes < 0).any(1), -1, sizes.sum(1))
-        first_bags = torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
+    starts, first_bags = plain.offsets(raw, keys)
     slots, report = located.new_empty((features, 3)), located.new_zeros((features + 1, len(faults.Column)))
     parts = min(_MOST_CHECKERS, _ceil_div(max(ids.numel(), bags, 1), features * _CHECKED_AT_ONCE))
     _launch(
@@ -89,89 +69,167 @@ def check(
         PADDED=counts is not None,
         BLOCK=_CHECKED_AT_ONCE,
     )
-    sound = ~report.any()
-    faults.submit(faults.Report(report, tables.layout, order.keys))
-    # With no bags, the kernels that follow read and write no table.
-    return starts * sound, slots * sound, sound
+    return plain.conclude(faults.Report(report, tables.layout, order.keys), starts, slots)
 
 
-def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
-    for group in tables.groups:
-        variant = _variant(Action.POOL, group, bags)
-        grid, constants = _over_bags(variant, _typical_bags(bags, out), group.features.size(0), out.dim() == 1)
-        _launch(
-            forward.pool,
-            grid,
-            *bags,
-            out,
-            out.stride(0),
-            out.size(0),
-            group.features,
-            **constants,
-            ALIGNMENT=group.alignment,
-        )
+def pool_variants(tables: TableSet, bags: Bags, out: Tensor) -> list[Variant]:
+    places = tables.plans.get((pool,)) or tables.remember((pool,), layout.place_alignments(tables.layout))
+    kind, of_out = layout.kind_of(Call(bags, out)), layout.pooled_alignment(out, places)
+    return [
+        Variant(Action.POOL, table_type, width, pooling, *kind, alignment, math.gcd(of_out, 4 * width))
+        for table_type, width, pooling, _, _, alignment in tables.groups
+    ]
 
 
-def _stage_arguments(call: Call) -> tuple[Any, ...]:
-    (ids, starts, slots, weights, inverse), grad = call
-    by_bag = (None, None) if inverse is None else torch.sort(inverse, dim=1, stable=True)
-    return ids, starts, slots, weights, *by_bag, grad, grad.stride(0), grad.size(0), ids.numel(), starts.numel() - 1
+def pool(tables: TableSet, bags: Bags, out: Tensor, builds: Builds = None) -> None:
+    ids, starts, slots, weights, inverse = bags
+    bag_count = starts.numel() - 1
+    for group, build in zip(tables.groups, builds or map(untuned, pool_variants(tables, bags, out))):
+        features = group.features.size(0)
+        # A bag that samples share is pooled once, into a row of its own.
+        pooled = out if inverse is None else out.new_empty((group.copies * bag_count, group.width))
+        stride, rows = (group.width, bag_count) if pooled is not out or out.dim() == 1 else (out.stride(0), len(out))
+        parts = _parts(rows, build.rows, features)
+        arguments = (ids, starts, slots, weights, group.features, pooled, stride, rows, parts)
+        _launch(forward.pool, (features * parts,), *arguments, build=build)
+        if inverse is not None:
+            parts = _parts(len(out), build.rows, features)
+            arguments = (pooled, slots, inverse, group.features, out, bag_count, out.stride(0), len(out), parts)
+            _launch(forward.expand, (features * parts,), *arguments, build=build)
 
 
-def weight_gradient(tables: TableSet, call: Call) -> Tensor:
-    bags, grad = call
-    arguments, total = _stage_arguments(call), grad.new_zeros(bags.ids.shape)
-    for group in tables.groups:
-        variant = _variant(Action.WEIGHT_GRADIENT, group, bags)
-        grid, constants = _over_bags(variant, _typical_bags(bags, grad), group.features.size(0), grad.dim() == 1)
-        per_copy = grad.new_zeros((group.copies, bags.ids.numel()))
-        _launch(backward.stage, grid, *arguments, group.features, None, 0, 0, 0, *[None] * 4, per_copy, **constants)
-        total += per_copy.sum(0)
-    return total
+class Entries(NamedTuple):
+    """Sorted by key. Each tensor has room for all of them, and only its beginning is in use."""
+
+    bounds: Tensor  # the first entry of each group's tables, then of each group's bags, then the first unused one
+    runs: Tensor  # each entry's run of equal keys
+    sources: Tensor  # the address of each entry's gradient row
+    factors: Tensor
+    run_starts: Tensor
+    run_keys: Tensor
+    run_tables: Tensor
+    bag_sums: Tensor  # the gradient of each bag of a variable batch
 
 
-def merge(groups: Sequence[TargetGroup], calls: Sequence[Call], step: Step) -> Tensor:
-    arguments = [_stage_arguments(call) for call in calls]
-    norms = [each for group in groups for each in _merge_group(group, calls, arguments, step)]
-    return torch.cat(norms).sum() if norms else step.coefficients.new_zeros(())
+class _Listed(NamedTuple):
+    room: layout.Room
+    keys: Tensor
+    records: Tensor
+    bag_sums: Tensor
 
 
-def _merge_group(
-    group: TargetGroup, calls: Sequence[Call], arguments: list[tuple[Any, ...]], step: Step
-) -> list[Tensor]:
-    """Returns the squared norms of each kernel's blocks, if that is the action."""
-    # A call has an entry for each id, and a staged row for each bag, once for each feature that reads one key.
-    sized = [(copies, call.bags) for copies, call in zip(group.copies, calls)]
-    first_entries = [0, *accumulate(copies * bags.ids.numel() for copies, bags in sized)]
-    first_staged = [0, *accumulate(copies * (bags.starts.numel() - 1) for copies, bags in sized)]
-    count, floats, weighted = first_entries[-1], step.coefficients, any(bags.weights is not None for _, bags in sized)
-    if not count:
-        return []
-    # Narrow keys halve the sort. Entries that no id takes sort last.
-    keys = floats.new_full((count,), group.rows, dtype=torch.int32 if group.rows < 2**31 else torch.int64)
-    sources, owners = floats.new_empty(count, dtype=torch.int64), floats.new_empty(count, dtype=torch.int32)
-    factors, staged = floats.new_ones(count) if weighted else None, floats.new_empty((first_staged[-1], group.width))
-    for index, (bags, grad) in enumerate(calls):
-        if group.copies[index]:
-            variant = _variant(group.action, group, bags)
-            grid, constants = _over_bags(variant, _typical_bags(bags, grad), group.uses.size(0), grad.dim() == 1)
-            place = (group.uses, group.tables, index, first_entries[index], first_staged[index])
+def _list_entries(targets: Targets, calls: Sequence[Call], long_keys: bool) -> _Listed:
+    plan, room = layout.plan_of(targets), layout.room_for(targets, calls)
+    # Narrow keys halve the sort. Entries that nothing takes sort last.
+    keys = plan.key_bounds.new_full((room.entries,), room.unused_key, dtype=torch.int64 if long_keys else torch.int32)
+    records = plan.key_bounds.new_empty((room.entries, 2))
+    bag_sums = records.new_zeros((room.bag_rows, plan.bag_stride), dtype=torch.float32)  # a bag may have no sample
+    for (bags, grad), uses, count, place in zip(calls, plan.uses, plan.use_counts, room.places):
+        if count:
+            samples = 0 if bags.inverse is None else len(grad)
+            parts = _parts(max(bags.ids.numel(), samples), _LISTED_AT_ONCE, count)
             _launch(
-                backward.stage, grid, *arguments[index], *place, staged, keys, sources, owners, factors, **constants
+                listing.list_entries,
+                (count * parts,),
+                *(*bags, grad, uses, keys, records, None if bags.inverse is None else bag_sums),
+                *(grad.stride(0), samples, bags.ids.numel(), bags.starts.numel() - 1, *place),
+                *(plan.bag_stride, targets.rows, room.bag_rows, parts),
+                WEIGHTED=bags.weights is not None,
+                VARIABLE=bags.inverse is not None,
+                FLAT=grad.dim() == 1,
+                BLOCK=_LISTED_AT_ONCE,
             )
+    return _Listed(room, keys, records, bag_sums)
 
-    keys, order = torch.sort(keys, stable=True)
-    lanes = max(16, _lanes(group.width))  # the least that `tl.dot` takes
-    block = 32 if lanes == 16 else 16 if lanes <= 256 else 4 if lanes <= 1024 else 2
-    blocks = _ceil_div(count, block)
-    # Not slices of one tensor: Triton would build a kernel again whenever a slice's alignment changed.
-    heads, carries = (floats.new_empty((blocks, group.width)) for _ in range(2))
-    norms = [floats.new_zeros(blocks) if group.action == Action.SQUARED_NORM else floats for _ in range(2)]
-    constants = _variant(group.action, group, calls[0].bags).constants()
-    constants.update(WEIGHTED=weighted, LANES=lanes, BLOCK=block, JOINED=max(2, min(32, _TILE // lanes)))
-    shared = (count, group.rows, heads, carries, group.tables, *step)
-    _launch(
-        backward.merge_blocks, (blocks,), keys, order, sources, owners, factors, staged, *shared, norms[0], **constants
-    )
-    _launch(backward.merge_runs, (blocks - 1,), keys, order, owners, *shared, norms[1], **constants)
-    return norms if group.action == Action.SQUARED_NORM else []
+
+def _sort(targets: Targets, listed: _Listed, builds: Sequence[Build], first: int = 0) -> Entries:
+    """Sorts the entries from `first` on, and sums the bags' gradients."""
+    plan, room = layout.plan_of(targets), listed.room
+    keys, order = torch.sort(listed.keys[first:], stable=True)
+    count, runs = len(keys), torch.zeros_like(keys, dtype=torch.int32)
+    torch.cumsum(keys[1:] != keys[:-1], 0, dtype=torch.int32, out=runs[1:])
+    first_keys = torch.add(*plan.key_bounds, alpha=room.bag_rows).to(keys.dtype)
+    types = (torch.int64, torch.float32, torch.int32, torch.int64, torch.int32)
+    found = [torch.empty_like(keys, dtype=each) for each in types]
+    arguments = (keys, order, listed.records[first:], runs, *found, count, room.unused_key)
+    _launch(listing.find_runs, (_ceil_div(count, _LISTED_AT_ONCE),), *arguments, BLOCK=_LISTED_AT_ONCE)
+    entries = Entries._make((torch.searchsorted(keys, first_keys, out_int32=True), runs, *found, listed.bag_sums))
+    for index, build in enumerate(builds if room.bag_rows else ()):
+        summed = _sum_blocks(entries, len(builds) + index, build, torch.float32)
+        place = (listed.bag_sums, targets.rows + index * room.bag_rows, plan.bag_stride)
+        _launch(backward.sum_bags, (_parts(room.bag_rows, build.rows),), *summed, *place, build=build)
+    return entries
+
+
+def _sum_blocks(entries: Entries, group: int, build: Build, rounding: torch.dtype) -> tuple[Any, ...]:
+    """Returns the arguments that the kernels which sum whole runs begin with."""
+    count = len(entries.runs)
+    blocks = [count >> backward.BITS.value * level for level in range(1, backward.LEVELS.value + 1)]
+    block_sums = entries.factors.new_empty((sum(blocks), build.variant.width))
+    shared = (entries.bounds[group:], entries.runs, entries.sources, entries.factors, block_sums)
+    for below, here in enumerate(blocks):
+        place = (below + 1, sum(blocks[: max(below - 1, 0)]), sum(blocks[:below]))
+        grid = (_parts(here, build.rows),)
+        _launch(backward.sum_blocks, grid, *shared, *place, build=build, TABLE_TYPE=TABLE_TYPES.index(rounding))
+    return *shared, entries.run_starts, entries.run_keys, count
+
+
+def _untuned(targets: Targets, calls: Sequence[Call], step: Step | None, action: Action | None = None) -> list[Build]:
+    return [untuned(variants[0]) for variants in layout.backward_variants(targets, calls, step, action)]
+
+
+def sorted_entries(targets: Targets, calls: Sequence[Call], builds: Sequence[Build]) -> Entries:
+    """The step's one sort."""
+    return _sort(targets, _list_entries(targets, calls, builds[0].variant.long_keys), builds)
+
+
+def act_on_runs(targets: Targets, entries: Entries, step: Step, builds: Sequence[Build], norms: Tensor | None) -> None:
+    """`norms` gets an element for each run, if that is the builds' action."""
+    first_keys = layout.plan_of(targets).first_keys
+    for index, build in enumerate(builds):
+        summed = _sum_blocks(entries, index, build, build.variant.table_type)
+        grid = (_parts(min(len(entries.runs) - 1, first_keys[index + 1] - first_keys[index]), build.rows),)
+        _launch(backward.merge, grid, *summed, entries.run_tables, targets.table_descriptor, *step, norms, build=build)
+
+
+def squared_norm(
+    targets: Targets, calls: Sequence[Call], step: Step, builds: Builds = None
+) -> tuple[Tensor, Entries | None]:
+    if not targets.groups:
+        return step.coefficients.new_zeros(()), None
+    builds = builds or _untuned(targets, calls, step, Action.SQUARED_NORM)
+    entries = sorted_entries(targets, calls, builds)
+    norms = torch.zeros_like(entries.factors)
+    act_on_runs(targets, entries, step, builds, norms)
+    return norms.sum(), entries
+
+
+def merge(
+    targets: Targets, calls: Sequence[Call], step: Step, entries: Entries | None = None, builds: Builds = None
+) -> None:
+    if targets.groups:
+        builds = builds or _untuned(targets, calls, step)
+        act_on_runs(targets, entries or sorted_entries(targets, calls, builds), step, builds, None)
+
+
+def read_tables(tables: TableSet) -> Targets:
+    """The tables that the gradient of the per-id weights is computed from."""
+    targets = tables.plans.get((read_tables,))
+    if targets is None:
+        weights = {id(weight): weight for weight in tables.weights}
+        each = [Target(key, Action.WEIGHT_GRADIENT, weight) for key, weight in weights.items()]
+        targets = tables.remember((read_tables,), group_targets([tables], each))
+    return targets
+
+
+def weight_gradient(tables: TableSet, call: Call, builds: Builds = None) -> Tensor:
+    targets, calls = read_tables(tables), [Call(call.bags._replace(weights=None), call.grad)]
+    plan, builds = layout.plan_of(targets), builds or _untuned(targets, [call], None)
+    listed = _list_entries(targets, calls, builds[0].variant.long_keys)
+    if listed.room.bag_rows:
+        _sort(targets, listed, builds, listed.room.id_entries)
+    per_copy = call.grad.new_zeros((plan.copies[0], call.bags.ids.numel()))
+    for build, *keys in zip(builds, plan.first_keys, plan.first_keys[1:]):
+        arguments = (listed.keys, listed.records, targets.table_descriptor, per_copy, per_copy.numel(), *keys)
+        _launch(backward.dot_rows, (_parts(per_copy.numel(), build.rows),), *arguments, build=build)
+    return per_copy.sum(0)

@@ -5,26 +5,37 @@ import triton.language as tl
 
 from compilepath.kernels.variant import Action
 
-WEIGHT_GRADIENT = tl.constexpr(int(Action.WEIGHT_GRADIENT))
 SGD = tl.constexpr(int(Action.SGD))
 ADAGRAD = tl.constexpr(int(Action.ADAGRAD))
 ROWWISE_ADAGRAD = tl.constexpr(int(Action.ROWWISE_ADAGRAD))
-SPARSE_ADAM = tl.constexpr(int(Action.SPARSE_ADAM))
 SQUARED_NORM = tl.constexpr(int(Action.SQUARED_NORM))
 FLOAT32, FLOAT16 = tl.constexpr(0), tl.constexpr(1)
 
 
 @triton.jit
-def elements_at(address: tl.tensor, TABLE_TYPE: tl.constexpr, ALIGNMENT: tl.constexpr = 0) -> tl.tensor:
+def row_at(
+    address: tl.tensor, row: tl.tensor, TABLE_TYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    """Points to rows, [ROWS, 1], of the table at `address`. They are moved up to ALIGNMENT bytes at a time."""
+    address += row * (WIDTH * (4 if TABLE_TYPE == FLOAT32 else 2))
     if TABLE_TYPE == FLOAT32:
         pointer = address.to(tl.pointer_type(tl.float32))
     elif TABLE_TYPE == FLOAT16:
         pointer = address.to(tl.pointer_type(tl.float16))
     else:
         pointer = address.to(tl.pointer_type(tl.uint16))  # by hand, since the interpreter misrounds bfloat16
-    if ALIGNMENT:
-        pointer = tl.multiple_of(pointer, ALIGNMENT)  # on a call's result, the hint would be lost in inlining
-    return pointer
+    return tl.multiple_of(pointer, [ALIGNMENT, ALIGNMENT])  # on a call's result, the hint would be lost in inlining
+
+
+@triton.jit
+def floats_at(address: tl.tensor, offset: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    return row_at(address, offset, FLOAT32, 1, ALIGNMENT)
+
+
+@triton.jit
+def largest(of_rows: tl.tensor) -> tl.tensor:
+    """Axis by axis, or the compiler would compute the rows' numbers again in another layout."""
+    return tl.max(tl.max(of_rows, 1), 0)
 
 
 @triton.jit

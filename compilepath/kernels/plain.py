@@ -1,0 +1,239 @@
+"""`tables.Kernels` in plain torch operators: what the GPU kernels are checked against, and what stands in for them.
+
+No size here depends on data and nothing is read back, so a step still masks a bad batch, never waits for its device,
+and can be replayed. The price is that every feature makes a pass over all of the batch's ids.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilepath.kernels import transfers
+from compilepath.kernels.tables import Step, TableSet, Targets, TargetTable
+from compilepath.kernels.variant import Action
+from compilepath.sparse import faults
+from compilepath.sparse.batch import Bags, Call, RawBags
+from compilepath.sparse.faults import Column
+from compilepath.sparse.keys import KeyOrder
+
+_LARGEST = 2**63 - 2  # that a cell of a report can hold
+
+
+def offsets(raw: RawBags, keys: int) -> tuple[Tensor, Tensor]:
+    """Where each bag's ids and each key's bags begin. Nothing is checked, and the first may have wrapped around."""
+    bags, device = raw.lengths.numel(), raw.ids.device
+    starts = torch.zeros(bags + 1, dtype=torch.int64, device=device)
+    torch.cumsum(raw.lengths, 0, dtype=torch.int64, out=starts[1:])
+    if raw.bags_per_key is None:
+        return starts, torch.arange(keys + 1, device=device) * (bags // keys)
+    sizes = transfers.send(raw.bags_per_key, device)
+    if sizes.size(1) != 1:  # neither a rank's negative size nor a huge one may hide in the sum
+        sizes = torch.where((sizes < 0).any(1), -1, sizes.clamp(max=bags + 1).sum(1))
+    return starts, torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
+
+
+def conclude(report: faults.Report, starts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of a check. A bad batch is left with no bags, so what follows reads and writes no table."""
+    sound = report.sound
+    faults.submit(report)
+    return starts * sound, slots * sound, sound
+
+
+def check(
+    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    ids, lengths, inverse, aligned = raw.ids.long(), raw.lengths.long(), raw.inverse, tables.layout.aligned
+    located = order.locate(tables.layout, inverse is not None)
+    starts, first_bags = offsets(raw, len(order.keys))
+    report, slots = starts.new_zeros((len(located) + 1, len(Column))), starts.new_empty((len(located), 3))
+
+    def note(row: int, column: Column, values: Tensor, bad: Tensor) -> None:
+        """See `faults.decode`."""
+        cells = torch.where(bad, torch.where(values < 0, values, values.clamp(max=_LARGEST) + 1), 0)
+        cells = torch.cat([cells.flatten(), report[row, column, None]])
+        report[row, column].copy_(torch.where(cells.min() < 0, cells.min(), cells.max()))
+
+    def note_lengths(row: int, own: Tensor | bool) -> None:
+        note(row, Column.NEGATIVE_LENGTH, lengths, (lengths < 0) & own)
+        note(row, Column.WRONG_TOTAL, lengths, (lengths > len(ids)) & own)  # or their sum could wrap around
+
+    for row, (key, inverse_row, rows) in enumerate(located):
+        first = first_bags[key].clamp(0, len(lengths))
+        end = torch.maximum(first_bags[key + 1].clamp(max=len(lengths)), first)
+        count = end - first
+        slots[row].copy_(torch.stack([first, count, torch.full_like(first, inverse_row)]))
+        note_lengths(row, _between(len(lengths), first, end))
+        own = _between(len(ids), *starts[torch.stack([first, end])])
+        note(row, Column.BAD_ID, ids, own & ((ids < 0) | (ids >= rows)))
+        if (inverse is not None) != aligned:
+            note(row, Column.WRONG_COUNT, count, count != samples)
+        if inverse is not None:
+            bags = inverse[inverse_row]
+            wrong = (bags < 0) | (bags >= count) if aligned else bags != _positions(samples, bags)
+            note(row, Column.BAD_INVERSE, bags, wrong)
+
+    sizes, bag_count = (
+        first_bags.diff(),
+        len(lengths) if counts is None else counts[1].where(counts[1] >= 0, len(lengths)),
+    )
+    note_lengths(-1, True)
+    note(-1, Column.WRONG_TOTAL, starts[-1], starts[-1] != (len(ids) if counts is None else counts[0]))
+    note(-1, Column.WRONG_COUNT, first_bags[-1], first_bags[-1] != bag_count)
+    note(-1, Column.WRONG_COUNT, sizes, (sizes < 0) | (sizes > len(lengths)))
+    return conclude(faults.Report(report, tables.layout, order.keys), starts, slots)
+
+
+def _positions(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, device=like.device)
+
+
+def _between(count: int, first: Tensor, end: Tensor) -> Tensor:
+    positions = _positions(count, first)
+    return (positions >= first) & (positions < end)
+
+
+def _rows(tensor: Tensor, offset: int, rows: int, width: int) -> Tensor:
+    """Like the kernels, this writes behind autograd's back."""
+    return tensor.data.view(-1)[offset : offset + rows * width].view(rows, width)
+
+
+def _sum_into(count: int, index: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
+    """Unlike `index_add_`, this repeats exactly on a GPU. Unwanted rows are zeros, and spread so that none is hot."""
+    index = torch.where(wanted, index, _positions(len(index), index) % (count + 1))
+    sums = rows.new_zeros((count + 1, rows.size(1)))
+    return sums.index_put_((index,), torch.where(wanted[:, None], rows, 0), accumulate=True)
+
+
+class _Feature(NamedTuple):
+    """One feature of a call. `own`, `ids` and `bags` have an element for each of the call's ids."""
+
+    own: Tensor
+    ids: Tensor  # 0 where the id is another feature's
+    bags: Tensor  # counted from the feature's first
+    divisors: Tensor  # per bag, for a mean
+    count: Tensor  # of bags
+    place: Tensor
+
+    @classmethod
+    def of(cls, bags: Bags, index: int, mean: int) -> "_Feature":
+        first, count, place = bags.slots[index]
+        # After its last bag come empty ones.
+        starts = bags.starts[first + _positions(len(bags.starts) + 1, first).clamp(max=count)]
+        own = _between(len(bags.ids), starts[0], starts[-1])
+        of_ids = torch.searchsorted(starts, _positions(len(own), own), right=True) - 1
+        divisors = starts.diff().clamp(1, None if mean else 1)[:, None]
+        return cls(own, torch.where(own, bags.ids, 0).long(), torch.where(own, of_ids, 0), divisors, count, place)
+
+    def bags_of_samples(self, inverse: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
+        """With which of them exist."""
+        bags = _positions(samples, self.own) if inverse is None else inverse[self.place[None]][0]
+        exists = (bags >= 0) & (bags < self.count)
+        return torch.where(exists, bags, 0), exists
+
+
+def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
+    for index, (_, table, column, mean) in enumerate(tables.layout.features):
+        _, rows, width, offset, _ = tables.layout.tables[table]
+        weight, feature = _rows(tables.weights[table], offset, rows, width), _Feature.of(bags, index, mean)
+        values = weight[feature.ids].float() if rows else out.new_zeros((len(bags.ids), width))
+        values = values if bags.weights is None else values * bags.weights[:, None]
+        pooled = _sum_into(len(bags.starts) - 1, feature.bags, values, feature.own) / feature.divisors
+        pooled = pooled.to(weight.dtype).float()
+        if out.dim() == 1:
+            elements = _positions(len(out), out) - feature.place
+            own = (elements >= 0) & (elements < feature.count * width)
+            out.copy_(torch.where(own, pooled.flatten()[torch.where(own, elements, 0)], out))
+        else:
+            own_bags, exists = feature.bags_of_samples(bags.inverse, len(out))
+            out[:, column : column + width].copy_(torch.where(exists[:, None], pooled[own_bags], 0))
+
+
+def _gradient_of_ids(call: Call, feature: _Feature, column: int, width: int, table_type: torch.dtype) -> Tensor:
+    """Before their weights. The rows of other features' ids mean nothing."""
+    bags, grad = call
+    if not grad.numel():
+        return grad.new_zeros((len(bags.ids), width))
+    if grad.dim() == 1:
+        elements = feature.place + feature.bags[:, None] * width + _positions(width, grad)
+        rows = grad[elements.clamp(max=len(grad) - 1)]
+    else:
+        own_bags, exists = feature.bags_of_samples(bags.inverse, len(grad))
+        rows = _sum_into(len(bags.starts) - 1, own_bags, grad[:, column : column + width], exists)[feature.bags]
+    return rows.to(table_type).float() / feature.divisors[feature.bags]
+
+
+def weight_gradient(tables: TableSet, call: Call) -> Tensor:
+    total = call.grad.new_zeros(call.bags.ids.shape)
+    for index, (_, table, column, mean) in enumerate(tables.layout.features):
+        _, rows, width, offset, _ = tables.layout.tables[table]
+        if rows:
+            weight, feature = _rows(tables.weights[table], offset, rows, width), _Feature.of(call.bags, index, mean)
+            products = _gradient_of_ids(call, feature, column, width, weight.dtype) * weight[feature.ids].float()
+            total += torch.where(feature.own, products.sum(1), 0)
+    return total
+
+
+class _Merged(NamedTuple):
+    """A table's distinct ids come first, in order, each with its gradient. The rest is not `real`."""
+
+    table: TargetTable
+    numbers: Tensor  # its target's coefficients
+    ids: Tensor
+    grads: Tensor
+    real: Tensor
+
+
+def _merged(targets: Targets, calls: Sequence[Call], step: Step) -> Iterator[_Merged]:
+    for table in targets.tables:
+        (_, rows, width, _, _), table_type = table.table, table.target.destination.dtype
+        uses = [(use, _Feature.of(calls[use.call].bags, use.feature, use.mean)) for use in targets.uses[table.uses]]
+        listed: dict[tuple[int, int], Tensor] = {}  # the uses of one call and copy have different ids
+        for use, feature in uses:
+            listed[use.call, use.copy] = torch.where(feature.own, feature.ids, listed.get((use.call, use.copy), rows))
+        ids = torch.cat(list(listed.values())).sort().values
+        ids = torch.cat([ids[:1], torch.where(ids[1:] != ids[:-1], ids[1:], rows)]).sort().values[:rows].contiguous()
+        if not len(ids):
+            continue
+        grads = step.coefficients.new_zeros((len(ids), width))
+        for use, feature in uses:
+            call = calls[use.call]
+            own = _gradient_of_ids(call, feature, use.column, width, table_type)
+            own = own if call.bags.weights is None else own * call.bags.weights[:, None]
+            grads += _sum_into(len(ids), torch.searchsorted(ids, feature.ids), own, feature.own)[:-1]
+        numbers = step.coefficients.reshape(-1, 5)[table.target_index]
+        grads = grads * numbers[4] if step.scale is None else grads * numbers[4] * step.scale
+        yield _Merged(table, numbers, ids, grads.to(table_type).float(), ids < rows)
+
+
+def squared_norm(targets: Targets, calls: Sequence[Call], step: Step) -> tuple[Tensor, None]:
+    squares = (each.grads.square().sum() for each in _merged(targets, calls, step))
+    return sum(squares, step.coefficients.new_zeros(())), None
+
+
+def merge(targets: Targets, calls: Sequence[Call], step: Step, entries: object = None) -> None:
+    for table, numbers, ids, grads, real in _merged(targets, calls, step):
+        (_, action, destination, state), (_, rows, width, offset, _) = table.target, table.table
+        state_width = 1 if action == Action.ROWWISE_ADAGRAD else width
+        tensors = [_rows(destination, offset, rows, width)]
+        tensors += [_rows(each, table.state_offset, rows, state_width) for each in state]
+        # What is not real repeats the first row's write. If that is not real either, the last row is written as it is.
+        source = torch.where(real, _positions(len(ids), ids), 0)
+        ids, changes = ids[source].clamp(max=rows - 1), real[0] if step.sound is None else real[0] & step.sound
+        olds = [each[ids] for each in tensors]
+        news = _apply(action, grads[source], numbers, *(each.float() for each in olds))
+        for tensor, old, new in zip(tensors, olds, news):
+            tensor.index_put_((ids,), torch.where(changes, new.to(old.dtype), old))
+
+
+def _apply(action: Action, grad: Tensor, numbers: Tensor, weight: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+    """The new weights and state."""
+    rate, epsilon, first_share, second_share, _ = numbers
+    if action == Action.SGD:
+        return (weight - rate * grad,)
+    if action == Action.SPARSE_ADAM:
+        mean, square = state[0] + (grad - state[0]) * first_share, state[1] + (grad * grad - state[1]) * second_share
+        return weight - rate * (mean / (square.sqrt() + epsilon)), mean, square
+    total = state[0] + (grad * grad if action == Action.ADAGRAD else (grad * grad).mean(1, keepdim=True))
+    return weight - rate * (grad / (total.sqrt() + epsilon)), total

@@ -1,0 +1,111 @@
+"""The Triton kernels as a step uses them. Implements `tables.Kernels`.
+
+The first time that a variant meets a device, it is compared with plain torch operators and then tuned. Where it
+differs, those operators do its work.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilepath.errors import warn_slow
+from compilepath.kernels import plain
+from compilepath.kernels.tables import Step, TableSet, Targets
+from compilepath.kernels.triton import launch, trial, tuning
+from compilepath.kernels.triton.layout import backward_variants
+from compilepath.kernels.triton.tiles import Build, Tile, untuned
+from compilepath.kernels.variant import Action, Variant
+from compilepath.sparse.batch import Bags, Call, RawBags
+from compilepath.sparse.keys import KeyOrder
+
+_faults: dict[tuple[torch.device, Variant | trial.CheckVariant], str | None] = {}
+_tiles: dict[tuple[torch.device, Variant], Tile] = {}
+
+
+def check(
+    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    variant = trial.CheckVariant(raw.ids.dtype, raw.inverse is not None, tables.layout.aligned, counts is not None)
+    run = launch.check if _passes(variant, tables.device, trial.fault_of_check) else plain.check
+    return run(tables, order, raw, samples, counts)
+
+
+def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
+    if builds := _builds([[each] for each in launch.pool_variants(tables, bags, out)], tables.device):
+        launch.pool(tables, bags, out, builds)
+    else:
+        plain.pool(tables, bags, out)
+
+
+def weight_gradient(tables: TableSet, call: Call) -> Tensor:
+    builds = _builds(backward_variants(launch.read_tables(tables), [call], None), tables.device)
+    return launch.weight_gradient(tables, call, builds) if builds else plain.weight_gradient(tables, call)
+
+
+def squared_norm(targets: Targets, calls: Sequence[Call], step: Step) -> tuple[Tensor, launch.Entries | None]:
+    builds = _builds(backward_variants(targets, calls, step, Action.SQUARED_NORM), targets.device)
+    return launch.squared_norm(targets, calls, step, builds) if builds else plain.squared_norm(targets, calls, step)
+
+
+def merge(targets: Targets, calls: Sequence[Call], step: Step, entries: launch.Entries | None = None) -> None:
+    # All are checked first, so that a failure leaves no table half trained.
+    if builds := _builds(backward_variants(targets, calls, step), targets.device):
+        launch.merge(targets, calls, step, entries, builds)
+    else:
+        plain.merge(targets, calls, step)
+
+
+def _builds(groups: list[list[Variant]], device: torch.device) -> list[Build] | None:
+    """One for each group, if all its variants pass."""
+    if not all(_passes(variant, device, _check_and_tune) for variants in groups for variant in variants):
+        return None
+    return [Build(first, _tiles[device, tuning.tuned_as(first)]) for first, *_ in groups]
+
+
+def _passes(variant: Any, device: torch.device, find_fault: Callable[[Any, torch.device], str | None]) -> bool:
+    key = (device, variant)
+    if key not in _faults:
+        if _is_capturing(device):
+            _warn(variant, device, "cannot be checked while a CUDA graph is being recorded")
+            return False
+        fault = _faults[key] = find_fault(variant, device)
+        if fault:
+            _warn(variant, device, fault)
+    return _faults[key] is None
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _check_and_tune(variant: Variant, device: torch.device) -> str | None:
+    key = (device, tuning.tuned_as(variant))
+    known = _tiles.get(key) or tuning.stored_tile(variant, device)
+    build = Build(variant, known) if known else untuned(variant)
+    if fault := trial.fault_of(build, device):
+        return fault
+    if not known and (tile := tuning.fastest_tile(variant, device)):
+        if tile != build.tile and trial.fault_of(Build(variant, tile), device) is None:
+            build = Build(variant, tile)
+        tuning.store_tile(build, device)
+    _tiles[key] = build.tile
+    return None
+
+
+def describe(variant: Variant | trial.CheckVariant) -> str:
+    if isinstance(variant, trial.CheckVariant):
+        return "the kernel that checks batches"
+    return f"the {variant.action.name.lower()} kernel for {variant.table_type} tables of width {variant.width}"
+
+
+def _warn(variant: Variant | trial.CheckVariant, device: torch.device, fault: str) -> None:
+    warn_slow(
+        f"on {device}, {describe(variant)} {fault}. Plain torch operators do its work instead, much more slowly. "
+        "`python -m compilepath doctor` checks the installation.",
+        always=True,
+    )
