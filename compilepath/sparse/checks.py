@@ -100,8 +100,9 @@ def bag_counts(order: KeyOrder, raw: RawBags) -> list[int]:
     bags = raw.lengths.numel()
     if raw.bags_per_key is None:
         return [bags // max(len(order.keys), 1)] * len(order.keys)
-    counts = raw.bags_per_key.sum(1).tolist()
-    for key, by_rank in zip(order.keys, raw.bags_per_key.tolist()):
+    by_key = raw.bags_per_key.tolist()
+    counts = list(map(sum, by_key))  # in Python, where no sum wraps around
+    for key, by_rank in zip(order.keys, by_key):
         if min(by_rank, default=0) < 0:
             raise InvalidBatchError(f"feature {key!r} has a negative stride_per_key_per_rank, {min(by_rank)}")
     if sum(counts) != bags:

@@ -170,14 +170,47 @@ struct Weighted {
   float weight;
 };
 
+INLINE void add_source(Row& sum, const float* staged, const Weighted* weighted, int64_t source) {
+  if (WEIGHTED) add_scaled(sum, staged + weighted[source].bag * WIDTH, weighted[source].weight);
+  else add_scaled(sum, staged + source * WIDTH, 1.0f);
+}
+
+// Eager sums a row's gradient for each feature and then adds those. One running sum through all of them gathers more
+// rounding, which matters from about this many terms.
+constexpr uint64_t LONG_RUN = 256;
+
+// `use_ends` has the source after each use's last.
+__attribute__((noinline)) static void sum_by_use(const uint64_t* entry, const uint64_t* end, uint64_t source_mask,
+                                                 const uint64_t* use_ends, const float* staged,
+                                                 const Weighted* weighted, float* out) {
+  Row total = zeros();
+  for (; entry < end; ++use_ends) {
+    Row sum = zeros();
+    for (; entry < end && (*entry & source_mask) < *use_ends; ++entry)
+      add_source(sum, staged, weighted, *entry & source_mask);
+    EACH_PIECE(p) total.piece[p] += sum.piece[p];
+  }
+  store(out, total);
+}
+
+// Clipping by a norm that is NaN turns eager's whole gradient to NaN, in the rows outside the batch too.
+static void update_every_row(const Table& table, const Coefficients& c, float scale) {
+  Row grad = zeros();
+  multiply(grad, scale);
+  for (int64_t id = 0; id < table.rows; ++id) update(table, id, grad, c);
+}
+
+template <bool SEVERAL_USES>
 static bool merge_table(const Call* calls, const Use* uses, Task& task, const Coefficients c, float scale) {
   static thread_local Scratch<uint64_t> entry_memory;
   static thread_local Scratch<Weighted> weighted_memory;
   const Table table = *task.table;
-  float* staged = room_to_stage(task.bags);
-  uint64_t* entries = entry_memory.reserve(2 * (task.ids + 1));
+  float* staged = room_to_stage(task.bags + 1);
+  uint64_t* entries = entry_memory.reserve(2 * (task.ids + 1) + table.uses);
   Weighted* weighted = weighted_memory.reserve(WEIGHTED ? task.ids + 1 : 0);
   if (!staged || !entries || !weighted) return false;
+  uint64_t* use_ends = entries + 2 * (task.ids + 1);
+  float* long_sum = staged + task.bags * WIDTH;
 
   // An entry holds the id above the staged bag it came from, or above its index in `weighted`.
   const int shift = bits_for(WEIGHTED ? task.ids : task.bags);
@@ -196,6 +229,7 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
         // Blocks of 16 rows are dealt out by a hash, so that threads share no cache line of row-wise state.
         count += parts == 1 || ((uint32_t)((id >> 4) * 2654435761u) * parts >> 32) == part;
       }
+    if (SEVERAL_USES) use_ends[use - uses - table.first_use] = WEIGHTED ? count : staged_bags;
   }
 
   uint64_t* spare = entries + task.ids + 1;
@@ -217,10 +251,12 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
     Row grad = zeros();
     uint64_t k = run_starts[run];
     const int64_t id = sorted[k] >> shift;
-    for (const uint64_t end = run_starts[run + 1]; k < end; ++k) {
-      const int64_t source = sorted[k] & source_mask;
-      if (WEIGHTED) add_scaled(grad, staged + weighted[source].bag * WIDTH, weighted[source].weight);
-      else add_scaled(grad, staged + source * WIDTH, 1.0f);
+    const uint64_t end = run_starts[run + 1];
+    if (SEVERAL_USES && end - k > LONG_RUN) {
+      sum_by_use(sorted + k, sorted + end, source_mask, use_ends, staged, weighted, long_sum);
+      grad = load(long_sum);
+    } else {
+      for (; k < end; ++k) add_source(grad, staged, weighted, sorted[k] & source_mask);
     }
     multiply(grad, scale * c.sign);
     round_to_table_type(grad);
@@ -239,6 +275,10 @@ static int heaviest_first(const void* a, const void* b) {
 
 EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count, const Use* uses,
                      const Coefficients* coefficients, const float* scale, float* squared_norm, int64_t threads) {
+  if (ACTION != SQUARED_NORM && ACTION != SPARSE_ADAM && scale && !is_finite(*scale)) {
+    for (int64_t t = 0; t < table_count; ++t) update_every_row(tables[t], coefficients[tables[t].index], *scale);
+    return OK;
+  }
   static thread_local Scratch<Task> task_memory;
   Task* tasks = task_memory.reserve(table_count + threads);
   if (!tasks) return OUT_OF_MEMORY;
@@ -264,9 +304,11 @@ EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count
 
   bool enough_memory = true;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(&& : enough_memory)
-  for (int64_t t = 0; t < task_count; ++t)
-    if (tasks[t].ids && !merge_table(calls, uses, tasks[t], coefficients[tasks[t].table->index], scale ? *scale : 1.0f))
+  for (int64_t t = 0; t < task_count; ++t) {
+    const auto merge_one = tasks[t].table->uses > 1 ? merge_table<true> : merge_table<false>;
+    if (tasks[t].ids && !merge_one(calls, uses, tasks[t], coefficients[tasks[t].table->index], scale ? *scale : 1.0f))
       enough_memory = false;
+  }
 
   double total = 0;
   for (int64_t t = 0; t < task_count; ++t) total += tasks[t].squared_norm;

@@ -22,9 +22,9 @@ static bool counts_up(const int64_t* values, int64_t count) {
 template <typename T>
 static bool find_starts(const T* lengths, int64_t bags, int64_t ids, int64_t* starts) {
   if (!all_below(lengths, bags, ids + 1)) return false;
-  int64_t total = starts[0] = 0;
-  for (int64_t bag = 0; bag < bags; ++bag) starts[bag + 1] = total += lengths[bag];
-  return total == ids;
+  uint64_t total = starts[0] = 0, reached = 0;  // a total cannot wrap around without passing through the top bit
+  for (int64_t bag = 0; bag < bags; ++bag) reached |= starts[bag + 1] = total += lengths[bag];
+  return total == (uint64_t)ids && !(reached >> 63);
 }
 
 static bool find_first_bags(const int64_t* bags_per_key, int64_t ranks, int64_t keys, int64_t bags, int64_t* first) {
@@ -32,8 +32,8 @@ static bool find_first_bags(const int64_t* bags_per_key, int64_t ranks, int64_t 
   first[0] = 0;
   for (int64_t key = 0; key < keys; ++key) {
     int64_t count = bags_per_key ? 0 : bags / keys;
-    for (int64_t rank = 0; rank < ranks; ++rank) count += bags_per_key[key * ranks + rank];
-    if (count > bags) return false;
+    for (int64_t rank = 0; rank < ranks && count <= bags; ++rank) count += bags_per_key[key * ranks + rank];
+    if (count > bags - first[key]) return false;
     first[key + 1] = first[key] + count;
   }
   return first[keys] == bags;

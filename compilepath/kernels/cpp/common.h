@@ -11,6 +11,8 @@ enum Status { OK, BAD_BATCH, OUT_OF_MEMORY };
 INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
+INLINE bool is_finite(float value) { return __builtin_isfinite(value); }
+
 // A row of `Bags.slots`.
 struct Slot {
   int64_t first_bag, bags, inverse_row;

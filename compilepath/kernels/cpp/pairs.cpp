@@ -70,6 +70,21 @@ EXPORT int64_t pair_products(const Pairs* pairs, float* out, int64_t threads) {
   });
 }
 
+// As eager has it: one product with the pairs' gradients and one with their transpose. Adding the two matrices first
+// gives an infinity where a zero in either gives NaN. `square` is left as zeros.
+static void multiply_unmirrored(const Pairs& p, const Cells& cells, const float* grad, const float* vectors,
+                                float* square, float* out) {
+  memset(square, 0, cells.stride * p.count * sizeof(float));
+  for (int64_t k = 0; k < p.pairs; ++k) square[cells.own[k]] += grad[k];
+  memset(out, 0, p.count * p.width * sizeof(float));
+  for (int64_t i = 0; i < p.count; ++i)
+    for (int64_t j = 0; j < p.count; ++j) {
+      const float own = square[i * cells.stride + j], mirrored = square[j * cells.stride + i], *vector = vectors + j * p.width;
+      for (int64_t c = 0; c < p.width; ++c) out[i * p.width + c] += own * vector[c] + mirrored * vector[c];
+    }
+  memset(square, 0, cells.stride * p.count * sizeof(float));
+}
+
 EXPORT int64_t pair_gradients(const Pairs* pairs, const float* grad, int64_t grad_stride, float* out, int64_t threads) {
   const Pairs p = *pairs;
   return each_sample(p, threads, [=](int64_t sample, const Cells cells, float* both) {
@@ -87,5 +102,9 @@ EXPORT int64_t pair_gradients(const Pairs* pairs, const float* grad, int64_t gra
     const Product product = {p.count, p.width, p.count, {both, cells.stride}, {p.vectors + at, p.width}, out + at, p.width};
     for (int64_t first = 0; first < p.width; first += WIDEST)
       multiply_block(product, {0, p.count, first, least(first + WIDEST, p.width)}, both + cells.stride * p.count);
+    // An infinity in any vector reaches every row of the result, so the first row tells.
+    int finite = true;
+    for (int64_t c = 0; c < least(p.count, 1) * p.width; ++c) finite &= is_finite(out[at + c]);
+    if (!finite) multiply_unmirrored(p, cells, own, p.vectors + at, both, out + at);
   });
 }

@@ -52,7 +52,7 @@ struct Product {
   bool relu;
   const float* gate;  // of the output's shape, contiguous: zero the output wherever this is not positive
   float* row_sums;    // of `left`, which must be turned
-  bool adds;          // `out` and `row_sums` keep what they hold, and gain these multiples
+  bool adds;          // `out` and `row_sums` keep what they hold, and gain these multiples of the whole sums
   float scale = 1, row_scale = 1;
 };
 
@@ -208,6 +208,7 @@ static void multiply_thin(const Product& p, const Block& block) {
 
 constexpr int64_t ROOM_TO_PACK = DEPTH * (WIDEST + 8);
 
+// A product that adds must be no deeper than DEPTH: each layer's share of a small step would be rounded away.
 static void multiply_block(const Product& p, const Block& block, float* room) {
   if (is_thin(p)) return multiply_thin(p, block);
   float *packed = room, *strip = room + DEPTH * WIDEST;

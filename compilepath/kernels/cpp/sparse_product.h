@@ -1,4 +1,5 @@
-// Products whose left side is largely zeros, as it is after a ReLU and in a ReLU's gradient. They skip the zeros.
+// Products whose left side is largely zeros, as it is after a ReLU and in a ReLU's gradient. They skip the zeros,
+// unless the right side has an infinity or a NaN, which a zero turns into NaN.
 //
 // A word has a bit for each nonzero among 64 steps of depth. The matching rows of `right` lie in the first cache,
 // from which a core can load as fast as it multiplies.
@@ -50,7 +51,7 @@ static void find_nonzeros(const Product& p, const Block& block, uint64_t* bits) 
     }
 }
 
-// Likewise for a turned `left`, whose rows it also sums.
+// Likewise for a turned `left`. Also sums each of the block's rows.
 static void find_turned_nonzeros(const Product& p, const Block& block, uint64_t* bits, float* row_sums) {
   typedef uint32_t Bits __attribute__((vector_size(32)));
   const int64_t rows = block.bottom - block.top, words = word_count(p), stride = p.left.stride;
@@ -69,7 +70,7 @@ static void find_turned_nonzeros(const Product& p, const Block& block, uint64_t*
         }
       for (int64_t i = row; i < least(row + 8, block.bottom); ++i) {
         bits[word * rows + i - block.top] = halves[0][i - read] | (uint64_t)halves[1][i - read] << 32;
-        if (row_sums) row_sums[i] = sums[i - read] * p.row_scale + (word || p.adds ? row_sums[i] : 0);
+        if (row_sums) row_sums[i - block.top] = sums[i - read] + (word ? row_sums[i - block.top] : 0);
       }
     }
   }
@@ -110,7 +111,7 @@ static void multiply_band(const Band& band) {
     const float* left = b.left + i * b.row_step;
     float* out = b.out + i * b.out_stride;
     Floats sums[PIECES];
-    EACH_PIECE sums[p] = load(b.start + i * b.start_stride + at[p]);
+    EACH_PIECE sums[p] = Floats{};  // one running sum through all the words would gather more rounding than a BLAS
     if (b.depth_step == 1) prefetch_word(left + 2 * b.row_step);
     if (b.gate) prefetch_word(b.gate + (i + 2) * b.gate_stride);
     prefetch_word<1>(b.adds ? out : out + 3 * b.out_stride);
@@ -119,6 +120,7 @@ static void multiply_band(const Band& band) {
       const float factor = left[k * b.depth_step], *row = b.packed + k * BAND;
       EACH_PIECE sums[p] += factor * load(row + at[p]);
     }
+    EACH_PIECE sums[p] += load(b.start + i * b.start_stride + at[p]);
     if (b.adds) EACH_PIECE sums[p] = sums[p] * b.scale + load(out + at[p]);
     if (b.relu) EACH_PIECE sums[p] = sums[p] < 0 ? Floats{} : sums[p];
     if (b.gate) EACH_PIECE sums[p] = load(b.gate + i * b.gate_stride + at[p]) <= 0 ? Floats{} : sums[p];
@@ -129,9 +131,20 @@ static void multiply_band(const Band& band) {
 static void (*const MULTIPLY_BAND[])(const Band&) = {multiply_band<2>, multiply_band<4>, multiply_band<6>,
                                                      multiply_band<8>};
 
+// A sum is finite only if every term is.
+static bool is_finite_band(const float* packed, int64_t depth) {
+  Floats sums[8] = {};
+  for (int64_t k = 0; k < depth; ++k) UNROLLED for (int p = 0; p < 8; ++p) sums[p] += load(packed + k * BAND + p * LANES);
+  const Floats lanes = ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+  Eight eight = {};
+  UNROLLED for (int at = 0; at < LANES; at += 8) eight += load<Eight>((const float*)&lanes + at);
+  return !nonzero_bits(eight - eight);
+}
+
 // A thread's working memory. It keeps the bits of the rows that it multiplied last.
 struct Room {
-  Scratch<float> floats;
+  Scratch<float> floats, span;
+  Scratch<double> totals;
   Scratch<uint64_t> bits;
   const Product* bits_of = nullptr;
   int64_t bits_from = 0;
@@ -139,14 +152,14 @@ struct Room {
 
 constexpr int64_t MOST_ROWS = 128 * TILE_ROWS;  // of a block
 
-// The block has from LANES to BAND columns. False when memory has run out.
+// The block has from LANES to BAND columns. False, with nothing written, if zeros cannot be skipped or memory has run out.
 static bool multiply_sparse_block(const Product& p, const Block& block, Room& room) {
   const int64_t rows = block.bottom - block.top, columns = block.end - block.first, words = word_count(p);
-  float* packed = room.floats.reserve((WORD + 1 + MOST_ROWS) * BAND);
+  float* packed = room.floats.reserve((WORD + 1 + MOST_ROWS) * BAND + MOST_ROWS);
   uint64_t* bits = room.bits.reserve((words + 1) * rows);
-  if (!packed || !bits) return false;
+  if (!packed || !bits || !is_finite(p.scale)) return false;
   float *first_sums = packed + WORD * BAND, *sums = first_sums + BAND;
-  float* row_sums = block.first == 0 ? p.row_sums : nullptr;
+  float* row_sums = block.first == 0 && p.row_sums ? sums + MOST_ROWS * BAND : nullptr;
   if (room.bits_of != &p || room.bits_from != block.top || row_sums) {
     p.left.turned ? find_turned_nonzeros(p, block, bits, row_sums) : find_nonzeros(p, block, bits);
     for (int64_t i = 0; i < rows && p.adds; ++i) {  // a unit that was off for the whole batch takes no step
@@ -167,6 +180,7 @@ static bool multiply_sparse_block(const Product& p, const Block& block, Room& ro
     const int64_t top = word_start(p, word, words), end = word_start(p, word + 1, words);
     const bool last = word == words - 1;
     pack<BAND>(p.right, top, end - top, block.first, columns, packed);
+    if (!is_finite_band(packed, end - top)) return false;
     const float* upcoming = p.right.turned ? p.right.data + block.first * p.right.stride + end
                                            : p.right.data + end * p.right.stride + block.first;
     MULTIPLY_BAND[(columns - 1) / (2 * LANES)](
@@ -175,5 +189,7 @@ static bool multiply_sparse_block(const Product& p, const Block& block, Room& ro
          last ? p.out_stride : BAND, last ? gate : nullptr, p.columns, last && p.relu, last && p.adds, p.scale, upcoming,
          p.right.stride});
   }
+  for (int64_t i = 0; i < rows && row_sums; ++i)
+    p.row_sums[block.top + i] = row_sums[i] * p.row_scale + (p.adds ? p.row_sums[block.top + i] : 0);
   return true;
 }
