@@ -1,12 +1,14 @@
 import multiprocessing
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Ranker, plain_sgd
+from support import Ranker, batch, plain_sgd, slow_warnings
 
 import compilepath
 from compilepath.errors import KernelBuildError
-from compilepath.kernels.cpp import build
+from compilepath.kernels.cpp import build, launch
 
 SOURCE = 'extern "C" long answer() { return %d; }'
 
@@ -60,6 +62,31 @@ def test_an_unusable_cache_folder_warns_and_still_builds(cache, monkeypatch):
     monkeypatch.setenv("COMPILEPATH_CACHE_DIR", os.fspath(cache / "file" / "below"))
     with pytest.warns(compilepath.SlowPathWarning, match="not writable"):
         assert build.load(SOURCE % 5).answer() == 5
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_step_warns_once_of_an_unusable_cache(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("COMPILEPATH_CACHE_DIR", os.fspath(cache / "file" / "below"))
+    launch._kernel.cache_clear()
+    model = Ranker(head=lambda x: x)
+    step = compilepath.compile_step(model, plain_sgd(model))
+    (message,) = slow_warnings(lambda: [step(batch(seed)) for seed in range(2)])
+    assert "not writable" in message
+
+
+def test_threads_build_at_once_in_an_unusable_cache(cache, monkeypatch):
+    (cache / "file").touch()
+    monkeypatch.setenv("COMPILEPATH_CACHE_DIR", os.fspath(cache / "file" / "below"))
+    together, answers = threading.Barrier(4), []
+
+    def load(answer):
+        together.wait()
+        return build.load(SOURCE % answer).answer()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(slow_warnings(lambda: answers.extend(pool.map(load, [8, 9, 8, 9])))) == 1
+    assert answers == [8, 9, 8, 9]
 
 
 @pytest.mark.filterwarnings("error")

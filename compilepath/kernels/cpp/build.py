@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -24,6 +25,10 @@ INSTALL_HINT = (
     "Install one: `apt-get install g++` (Debian, Ubuntu), `dnf install gcc-c++` (Fedora), "
     "`conda install -c conda-forge gxx`, or `xcode-select --install` (macOS). CXX names another compiler."
 )
+# Matches the warnings about this machine. Each comes once in a process, so whoever hushes others must let it through.
+SETUP_WARNINGS = "compilepath: .* (is not writable|has no OpenMP), so"
+# `functools.cache` lets two threads each make a private folder, and the one it drops is deleted under its compiler.
+_building = threading.RLock()
 
 
 def find_compiler() -> str:
@@ -47,14 +52,8 @@ def render(templates: tuple[str, ...], constants: Mapping[str, int]) -> str:
 
 def load(source: str) -> ctypes.CDLL:
     code_log.debug("C++ kernel:\n%s", source)
-    compiler = find_compiler()
-    flags, target = _toolchain(compiler)
-    key = hashlib.sha256("\0".join([source, target, *flags]).encode()).digest()
-    path = cache_folder() / f"{key.hex()[:32]}.so"
-    if not _is_whole(path, key):  # asked first, so that a filled cache may be read-only
-        path = _usable_cache() / path.name
-        if not _is_whole(path, key):
-            _build(compiler, flags, source, path, key)
+    with _building:
+        path = _built(source)
     try:
         return ctypes.CDLL(str(path.absolute()))
     except OSError as error:
@@ -72,6 +71,18 @@ def entry_point(library: ctypes.CDLL, name: str, arguments: int) -> Callable[...
     return function
 
 
+def _built(source: str) -> Path:
+    compiler = find_compiler()
+    flags, target = _toolchain(compiler)
+    key = hashlib.sha256("\0".join([source, target, *flags]).encode()).digest()
+    path = cache_folder() / f"{key.hex()[:32]}.so"
+    if not _is_whole(path, key):  # asked first, so that a filled cache may be read-only
+        path = _usable_cache() / path.name
+        if not _is_whole(path, key):
+            _build(compiler, flags, source, path, key)
+    return path
+
+
 @functools.cache
 def _toolchain(compiler: str) -> tuple[tuple[str, ...], str]:
     """The flags that work, and the compiler's macros under them.
@@ -83,7 +94,7 @@ def _toolchain(compiler: str) -> tuple[tuple[str, ...], str]:
         probe = subprocess.run([compiler, *extra, "-x", "c++", "-dM", "-E", os.devnull], capture_output=True, text=True)
         if probe.returncode == 0:
             if "-fopenmp" not in extra:
-                warn_slow(f"{compiler} has no OpenMP, so table kernels run on one thread.")
+                warn_slow(f"{compiler} has no OpenMP, so table kernels run on one thread.", always=True)
             return (*_FLAGS, *extra), sys.platform + "\n".join(sorted(probe.stdout.splitlines()))
     raise KernelBuildError(f"{compiler} is not a working C++ compiler: {probe.stderr.strip()}\n{INSTALL_HINT}")
 
@@ -101,7 +112,8 @@ def _usable_cache() -> Path:
 
 @functools.cache
 def _private_folder(instead_of: Path) -> "tempfile.TemporaryDirectory[str]":
-    warn_slow(f"{instead_of} is not writable, so every run builds its kernels again. Set COMPILEPATH_CACHE_DIR.")
+    message = f"{instead_of} is not writable, so every run builds its kernels again. Set COMPILEPATH_CACHE_DIR."
+    warn_slow(message, always=True)
     return tempfile.TemporaryDirectory(prefix="compilepath-")
 
 
