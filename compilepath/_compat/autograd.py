@@ -29,7 +29,6 @@ _dispatch_modes = require("torch:_C._len_torch_dispatch_stack")
 _direct = ContextVar("calling_directly", default=False)
 _ForceDispatchKeys = require("torch:_C._ForceDispatchKeyGuard")
 _will_execute = require("torch:_C._will_engine_execute_node")
-_make_wrapper_subclass = require("torch:Tensor._make_wrapper_subclass")
 for _name in HOOK_ATTRIBUTES:
     require(f"torch:Tensor.{_name}")
 
@@ -91,10 +90,6 @@ class calling_directly:
 
     def __exit__(self, *error: object) -> None:
         _direct.reset(self._token)
-
-
-def storageless_like(cls: type, tensor: Tensor) -> Any:
-    return _make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def is_random(target: object) -> bool:

@@ -18,6 +18,7 @@ from compilepath._compat import autograd
 from compilepath._compat.modules import attached_hooks, attached_optimizers
 from compilepath._compat.watch import Watch
 from compilepath.errors import warn_slow
+from compilepath.interrupts import deferred_interrupts
 from compilepath.kernels.tables import TableSet
 from compilepath.ops.lookup import Lookup
 from compilepath.optim import rows, slots
@@ -112,12 +113,10 @@ class _Pass:
 
     def _finish(self) -> None:
         by_device: dict[torch.device, list[_Received]] = defaultdict(list)
-        for lookup in self.accumulating:
-            lookup.refresh()
         for each in self.received:
             if each.lookup in self.accumulating:
                 by_device[each.tables.device].append(each)
-        with torch.no_grad():
+        with torch.no_grad(), deferred_interrupts():
             left = [pair for received in by_device.values() for pair in self._train(received)]
         left += self.direct.values()
         if left:
@@ -181,12 +180,13 @@ class TrainedLookup(Lookup):
         self._warned = False
         self._guarded: _Routes | None = None
         self._release: Any = None
+        self._looked_up: TableSet | None = None  # as they were in the last forward pass
         with torch.inference_mode(False), torch.enable_grad():
             self._accumulator = get_gradient_edge(self.handle).node
 
     def linked_handle(self) -> Tensor:
         """The handle to give a graph that autograd will differentiate."""
-        routes = _Routes.of([self.tables])
+        self._looked_up, routes = self.tables, _Routes.of([self.tables])
         if routes is not self._guarded:
             self._guard(routes)
         if not routes.through_autograd:
@@ -194,10 +194,18 @@ class TrainedLookup(Lookup):
         return _Link.apply(self, routes, self.handle, *routes.through_autograd)
 
     def receive(self, features: Sequence[int], call: Call) -> None:
+        self._refresh_for_backward()
         this = _Pass.current()
         this.received.append(_Received(self, features, call.clone()))
         if self.is_being_trained():
             this.accumulating.add(self)
+
+    def _refresh_for_backward(self) -> None:
+        """The ids were checked against the tables of the forward pass, and kernels trust them."""
+        self.refresh()
+        before = self._looked_up or self.tables
+        if before is not self.tables and before.layout != self.tables.layout:
+            raise RuntimeError("a table changed its shape between the forward and the backward pass")
 
     def is_being_trained(self) -> bool:
         """Whether the running backward pass is one that would accumulate into these tables."""

@@ -1,14 +1,14 @@
 """The `.grad` of a table in an ordinary optimizer, when the user runs backward.
 
-It acts as eager's dense gradient, but is only computed if something reads it. If `optimizer.step()` comes first
-and its rule allows, the batch's rows are updated directly.
+It acts as eager's dense gradient, but gets its memory only when something reads or writes it. If `optimizer.step()`
+comes first and its rule allows, the batch's rows are updated directly.
 """
 
-import functools
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from compilepath._compat.autograd import NO_TORCH_FUNCTION, storageless_like, tree_map_only
+from compilepath._compat import storageless
+from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only
 from compilepath._compat.watch import Watch
 from compilepath.errors import log
+from compilepath.interrupts import deferred_interrupts
 from compilepath.kernels.tables import TableSet
 from compilepath.optim import rows, slots
 from compilepath.sparse.batch import Call
@@ -40,20 +42,26 @@ class _Contents:
     dense: Tensor | None = None
 
     def compute(self) -> Tensor:
-        if self.dense is None and self.calls:
-            self.dense = rows.dense_gradients({self.key: self.like}, self.called, self.calls)[0]
-        elif self.dense is None:
-            self.dense = torch.zeros_like(self.like)
+        if self.dense is None:
+            with torch.inference_mode(False):  # whoever reads it first, later code may write to it
+                if self.calls:
+                    self.dense = rows.dense_gradients({self.key: self.like}, self.called, self.calls)[0]
+                else:
+                    self.dense = torch.zeros_like(self.like)
         return self.dense
 
     def sparse(self) -> Tensor:
-        if not self.calls:
-            return self.compute().to_sparse(1)
-        grad = rows.sparse_gradient(self.key, self.like, self.called, self.calls)
-        return grad if self.dense is None else self.dense.sparse_mask(grad.coalesce())
+        return rows.sparse_gradient(self.key, self.like, self.called, self.calls)
+
+
+def _on_plain_alias(name: str) -> Callable[..., Any]:
+    """For the methods that go round the dispatcher, or refuse a subclass."""
+    return lambda self, *args, **kwargs: getattr(self.data, name)(*args, **kwargs)
 
 
 class LazyGradient(Tensor):
+    """Once it has memory, `contents` no longer says what it holds, and every operator runs on the tensor itself."""
+
     contents: _Contents
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -61,15 +69,15 @@ class LazyGradient(Tensor):
     @torch.compiler.disable  # compiled code that reads a gradient must not trace our kernels' launches
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func is aten.detach.default:
+        if func is aten.detach.default and not storageless.has_memory(args[0]):
             return _wrap(args[0].contents)
         if func is aten.zero_.default:
             args[0].contents.called = args[0].contents.calls = ()
-            if args[0].contents.dense is None:
+            if _is_untouched(args[0]):
                 return args[0]
         if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs and all(map(_is_untouched, args)):
             first, second = (grad.contents for grad in args)
-            if first.key == second.key and len(first.calls) < _MOST_HELD_CALLS:
+            if first.key == second.key and first.like.is_set_to(second.like) and len(first.calls) < _MOST_HELD_CALLS:
                 both = (first.called + second.called, first.calls + second.calls)
                 if func is aten.add.Tensor:
                     return _wrap(_Contents(first.key, first.like, *both))
@@ -77,70 +85,107 @@ class LazyGradient(Tensor):
                 return args[0]
         if func is aten.clone.default and _is_untouched(args[0]):
             return _wrap(replace(args[0].contents))
-        dense_args, dense_kwargs = tree_map_only(LazyGradient, lambda grad: grad.contents.compute(), (args, kwargs))
-        if func is aten.add_.Tensor and isinstance(args[0], LazyGradient):
-            args[0].contents.called = args[0].contents.calls = ()  # they no longer name every row it touches
-        return func(*dense_args, **dense_kwargs)
+        tree_map_only(LazyGradient, _give_memory, (args, kwargs))
+        with storageless.without_subclass_dispatch():
+            return func(*args, **kwargs)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.contents.compute())
+    @property
+    @torch.compiler.disable
+    def data(self) -> Tensor:
+        return storageless.plain_alias(_give_memory(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.contents.compute().__reduce_ex__(protocol)
+    @data.setter
+    @torch.compiler.disable
+    def data(self, value: Tensor) -> None:
+        storageless.take_memory(self, value.data if isinstance(value, LazyGradient) else value)
+        self.contents = replace(self.contents)  # its aliases keep what they held
+
+    __repr__ = _on_plain_alias("__repr__")
+    __format__ = _on_plain_alias("__format__")
+    __reduce_ex__ = _on_plain_alias("__reduce_ex__")
+    __dlpack__ = _on_plain_alias("__dlpack__")
+    new = _on_plain_alias("new")
+    new_tensor = _on_plain_alias("new_tensor")
+    numpy = _on_plain_alias("numpy")
+    tolist = _on_plain_alias("tolist")
+    data_ptr = _on_plain_alias("data_ptr")
+    const_data_ptr = _on_plain_alias("const_data_ptr")
+    untyped_storage = _on_plain_alias("untyped_storage")
+    apply_ = _on_plain_alias("apply_")
+    map_ = _on_plain_alias("map_")
+    map2_ = _on_plain_alias("map2_")
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.contents.compute().clone()
+        return self.data.clone()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.contents.compute().numpy(force=force)
 
-    def tolist(self) -> Any:
-        return self.contents.compute().tolist()
-
-    def data_ptr(self) -> int:
-        return self.contents.compute().data_ptr()
+def _give_memory(grad: LazyGradient) -> LazyGradient:
+    if not storageless.has_memory(grad):
+        storageless.take_memory(grad, grad.contents.compute())
+    return grad
 
 
 def _wrap(contents: _Contents) -> LazyGradient:
-    grad = storageless_like(LazyGradient, contents.like)
+    grad = storageless.storageless_like(LazyGradient, contents.like)
     grad.contents = contents
     return grad
 
 
 def _is_untouched(grad: object) -> bool:
-    return type(grad) is LazyGradient and grad.contents.dense is None
+    return type(grad) is LazyGradient and grad.contents.dense is None and not storageless.has_memory(grad)
+
+
+def _as_sparse(grad: LazyGradient) -> Tensor:
+    """The batch's rows, and any others that were written to."""
+    contents = grad.contents
+    if _is_untouched(grad) and contents.calls:
+        return contents.sparse()
+    dense = grad.data
+    present = dense.any(1)
+    if contents.calls and len(dense) == len(contents.like):
+        present[contents.sparse().coalesce().indices()[0]] = True
+    return torch.sparse_coo_tensor(present.nonzero().t(), dense[present], dense.shape, check_invariants=False)
 
 
 def lazy_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
-    _hook_optimizers()
+    _install()
     both = tuple(each.without_parameters for each in called), tuple(calls)
     return [_wrap(_Contents(id(table), table.detach(), *both)) for table in tables]
 
 
-@functools.cache
-def _hook_optimizers() -> None:
-    slots.OWN_STEP_HOOKS.update((_before_step, _after_step))
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+_installing = threading.Lock()
+
+
+def _install() -> None:
+    with _installing:  # hooks that two threads both registered would update every table twice
+        if _before_step not in slots.OWN_STEP_HOOKS:
+            storageless.install(_give_memory)
+            register_optimizer_step_post_hook(_after_step)
+            register_optimizer_step_pre_hook(_before_step)
+            slots.OWN_STEP_HOOKS.update((_before_step, _after_step))
 
 
 class _Plan:
     """Which of some tables one optimizer can update by row."""
 
-    def __init__(self, optimizer: Optimizer, tables: Sequence[Tensor]) -> None:
+    def __init__(self, optimizer: Optimizer, gradients: Sequence[tuple[Tensor, _Contents]]) -> None:
         self.watch = Watch()
         self.updater = rows.RowUpdater([])
         try:
             slots.require_no_global_hooks(self.watch)
             owners = slots.read_owners([optimizer], self.watch)
-            by_row = [table for table in tables if (rule := owners[id(table)].rule()) and rule.row_action]
-            for table in by_row:
-                self.watch.memory(table)
+            by_row = []
+            for table, contents in gradients:
+                if (rule := owners[id(table)].rule()) and rule.row_action:
+                    self.watch.memory(table)
+                    if not _still_fits(table, contents.like):
+                        raise slots.NeedsEager("a table changed its shape, type or device after the backward pass")
+                    by_row.append(table)
             self.updater = rows.RowUpdater([slots.read_slot(t, owners[id(t)], self.watch) for t in by_row])
             reason = "it moves rows that the batch did not touch"
         except slots.NeedsEager as obstacle:
             reason = str(obstacle)
-        if len(self.updater.tables) < len(tables) and optimizer not in _explained:
+        if len(self.updater.tables) < len(gradients) and optimizer not in _explained:
             _explained[optimizer] = True
             log.warning("compilepath: %s gets dense table gradients: %s", type(optimizer).__name__, reason)
 
@@ -148,53 +193,81 @@ class _Plan:
         return self.watch.holds() and self.updater.schedule.holds()
 
 
+def _still_fits(table: Tensor, like: Tensor) -> bool:
+    return table.is_contiguous() and (table.shape, table.dtype, table.device) == (like.shape, like.dtype, like.device)
+
+
+class _RowUpdate(NamedTuple):
+    updater: rows.RowUpdater
+    called: tuple[TableSet, ...]
+    calls: tuple[Call, ...]
+
+
 _explained: "WeakKeyDictionary[Optimizer, bool]" = WeakKeyDictionary()
-_hidden: "WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]]" = WeakKeyDictionary()
+# For the length of SparseAdam's step: each table, the sparse gradient that it was given, and its own.
+_made_sparse: "WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor, Tensor]]]" = WeakKeyDictionary()
+_ROW_UPDATES = "_compilepath_row_updates"
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling() or type(optimizer) in slots.CONTAINERS:
-        return
+        return None
     lazy: list[tuple[Tensor, Any]] = [
         (p, p.grad) for group in optimizer.param_groups for p in group["params"] if type(p.grad) is LazyGradient
     ]
     # A closure computes the gradients again.
     if not lazy or any(argument is not None for argument in (*args[1:], *kwargs.values())):
-        return
-    updated = _update_rows(
+        return None
+    updates = _plan_row_updates(
         optimizer, [(p, g.contents) for p, g in lazy if _is_untouched(g) and g.contents.key == id(p)]
     )
-    hidden = _hidden[optimizer] = []
-    for table, grad in lazy:
-        if id(table) in updated or isinstance(optimizer, torch.optim.SparseAdam):
-            hidden.append((table, grad))
-            table.grad = None if id(table) in updated else grad.contents.sparse()
-        else:
-            table.grad = grad.contents.compute()
+    by_row = {id(table) for update in updates for table in update.updater.tables}
+    others = [(table, grad) for table, grad in lazy if id(table) not in by_row]
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        _made_sparse[optimizer] = [(table, _as_sparse(grad), grad) for table, grad in others]
+        for table, sparse, _ in _made_sparse[optimizer]:
+            table.grad = sparse
+    else:
+        for table, grad in others:
+            table.grad = grad.data
+    if not by_row:
+        return None
+    # torch's own `step` runs on a twin that lacks these tables, and they follow once it has succeeded. So a step that
+    # raises has nothing to undo.
+    groups = [
+        {**group, "params": [p for p in group["params"] if id(p) not in by_row]} for group in optimizer.param_groups
+    ]
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=groups, **{_ROW_UPDATES: updates})
+    return (twin, *args[1:]), kwargs
 
 
-def _update_rows(optimizer: Optimizer, gradients: list[tuple[Tensor, _Contents]]) -> set[int]:
-    """Returns the ids of the tables that it updated."""
+def _plan_row_updates(optimizer: Optimizer, gradients: list[tuple[Tensor, _Contents]]) -> list[_RowUpdate]:
     by_calls: dict[tuple[int, ...], list[tuple[Tensor, _Contents]]] = defaultdict(list)
     for table, contents in gradients:
         if contents.calls:
             by_calls[tuple(map(id, contents.calls))].append((table, contents))
-    updated: set[int] = set()
+    updates = []
     for together in by_calls.values():
-        first, tables = together[0][1], [table for table, _ in together]
+        first = together[0][1]
         # Kept with the tables, because a plan refers to its optimizer and so could not be keyed by it weakly.
-        home, key = first.called[0].origin(), (_Plan, id(optimizer), *map(id, tables))
+        home, key = first.called[0].origin(), (_Plan, id(optimizer), *(id(table) for table, _ in together))
         plan = home.plans.get(key) if home else None
         if plan is None or not plan.holds():
-            plan = _Plan(optimizer, tables)
+            plan = _Plan(optimizer, together)
             if home:
                 home.remember(key, plan)
-        plan.updater.step(first.called, first.calls)
-        updated.update(map(id, plan.updater.tables))
-    return updated
+        updates.append(_RowUpdate(plan.updater, first.called, first.calls))
+    return updates
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling():
-        for table, grad in _hidden.pop(optimizer, ()):
+    if torch.compiler.is_compiling():
+        return
+    for table, sparse, grad in _made_sparse.pop(optimizer, ()):
+        if table.grad is sparse:  # otherwise the entry is from a step that raised
             table.grad = grad
+    if updates := vars(args[0]).get(_ROW_UPDATES):
+        with deferred_interrupts():
+            for updater, called, calls in updates:
+                updater.step(called, calls)
