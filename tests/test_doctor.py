@@ -10,8 +10,8 @@ import torch
 
 from compilepath import doctor
 from compilepath.__main__ import main
-from compilepath.doctor import libraries, toolchain
-from compilepath.doctor.finding import Level
+from compilepath.doctor import gpu_kernels, libraries, toolchain
+from compilepath.doctor.finding import Finding, Level
 from compilepath.doctor.stack import Stack, examine
 
 SOUND = Stack("2.13.0+cpu", fbgemm_packages={"fbgemm-gpu-cpu": "1.8.0"}, fbgemm="1.8.0", torchrec="1.8.0")
@@ -74,6 +74,18 @@ def test_a_fault_is_named_with_the_command_that_mends_it(cause):
 def test_this_installation_is_sound(capsys):
     assert main(["doctor"]) == 0
     assert torch.__version__ in capsys.readouterr().out
+
+
+def test_the_table_kernels_are_tried_on_each_model_of_gpu(monkeypatch, capsys):
+    stack = replace(SOUND, **CUDA_BUILD | ON_GPU | {"gpus": ("H100", "H100", "A100")})
+    monkeypatch.setattr(doctor, "examine", lambda: stack)
+    monkeypatch.setattr(gpu_kernels, "examine_device", lambda *gpu: Finding(Level.PROBLEM, "Triton", str(gpu[1])))
+    assert main(["doctor"]) == 1
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines() if "cuda:" in line] == [
+        "cuda:0",
+        "cuda:2",
+    ]
+    assert not list(gpu_kernels.diagnose(replace(stack, triton=None)))
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """`python -m compilepath doctor`: what is wrong with this installation, and the command that mends it."""
 
-from compilepath.doctor import libraries, toolchain
+from compilepath.doctor import gpu_kernels, libraries, toolchain
 from compilepath.doctor.finding import Finding, Level
 from compilepath.doctor.stack import examine
 
 
 def main() -> int:
-    findings = [*libraries.diagnose(examine()), *toolchain.diagnose()]
+    stack = examine()
+    findings = [*libraries.diagnose(stack), *toolchain.diagnose(), *gpu_kernels.diagnose(stack)]
     print(*findings, sep="\n")
     problems = sum(finding.level is Level.PROBLEM for finding in findings)
     print(f"\n{problems} problem{'s' * (problems > 1)} to mend." if problems else "\ncompilepath can run here.")

@@ -1,0 +1,54 @@
+"""Runs the check that a step makes when it first uses a table kernel on a GPU."""
+
+from collections.abc import Iterator
+
+import torch
+
+from compilepath.doctor.finding import Finding, Level, pip
+from compilepath.doctor.stack import Stack
+from compilepath.kernels.variant import Action, Pooling, Variant
+
+# Every kernel, action, type and option occurs at least once. A step checks the very variants that it uses.
+_VARIANTS = (
+    Variant(Action.POOL, torch.float32, 64, Pooling.MEAN, torch.int64, weighted=False, variable=True),
+    Variant(Action.WEIGHT_GRADIENT, torch.float32, 64, Pooling.SUM, torch.int64, weighted=True, variable=True),
+    Variant(Action.SGD, torch.float16, 64, Pooling.SUM, torch.int32, weighted=False, variable=False, flat=True),
+    Variant(Action.ADAGRAD, torch.bfloat16, 64, Pooling.MEAN, torch.int64, False, False, long_keys=True),
+    Variant(Action.ROWWISE_ADAGRAD, torch.float32, 64, Pooling.SUM, torch.int64, True, True, masked=True),
+    Variant(Action.SPARSE_ADAM, torch.float32, 64, Pooling.SUM, torch.int64, False, False, scaled=True),
+    Variant(Action.SQUARED_NORM, torch.float32, 64, Pooling.SUM, torch.int64, weighted=False, variable=False),
+)
+
+
+def diagnose(stack: Stack) -> Iterator[Finding]:
+    """GPUs of one model run the same code, so the first of each is tried."""
+    if stack.triton is not None:
+        for name in dict.fromkeys(stack.gpus):
+            yield examine_device(name, torch.device("cuda", stack.gpus.index(name)))
+
+
+def examine_device(name: str, device: torch.device) -> Finding:
+    try:
+        faults = _faults(device)
+    except (ImportError, RuntimeError) as error:  # a Triton that does not load, or a GPU that is full or lost
+        cause = str(error).partition("\n")[0]
+        return Finding(
+            Level.PROBLEM, "Triton", f"the table kernels could not be tried on {name}: {cause}", ("nvidia-smi",)
+        )
+    if not faults:
+        return Finding(Level.OK, "Triton", f"the table kernels agree with torch's operators on {name}")
+    others = f", and {len(faults) - 1} more fail" if len(faults) > 1 else ""
+    text = f"on {name}, {faults[0]}{others}. Training would be slow. Get the Triton that torch asks for:"
+    return Finding(Level.PROBLEM, "Triton", text, (pip("install", f"torch=={torch.__version__.partition('+')[0]}"),))
+
+
+def _faults(device: torch.device) -> list[str]:
+    from compilepath.kernels.triton import checked, trial, tuning
+    from compilepath.kernels.triton.tiles import Build, untuned
+
+    of_check = trial.CheckVariant(torch.int64, variable=True, aligned=True, padded=True)
+    faults = {checked.describe(of_check): trial.fault_of_check(of_check, device)}
+    for variant in _VARIANTS:
+        build = Build(variant, tuning.stored_tile(variant, device) or untuned(variant).tile)
+        faults[checked.describe(variant)] = trial.fault_of(build, device)
+    return [f"{kernel} {fault}" for kernel, fault in faults.items() if fault]
