@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compilepath.kernels.tables import TableSet
 from compilepath.ops.library import define, define_check, new_handle, owner_of
@@ -132,6 +133,8 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     handle, *bags = ctx.saved_tensors
+    if not statically_known_true(grad.stride(-1) == 1):
+        grad = grad.contiguous()  # once, in the graph, and not in each operator that takes it
     for_tables = hand_over(handle, grad, *bags, ctx.features, ctx.site) if ctx.needs_input_grad[0] else None
     for_weights = weight_gradient(handle, grad, *bags, ctx.features) if ctx.needs_input_grad[4] else None
     return for_tables, None, None, None, for_weights, None, None, None, None

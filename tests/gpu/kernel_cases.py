@@ -1,4 +1,4 @@
-"""Seeded tables and batches, trained by calling the Triton kernels directly, and by eager torch."""
+"""Seeded tables and batches, trained by calling a set of kernels directly, and by eager torch."""
 
 import random
 from itertools import accumulate
@@ -137,8 +137,10 @@ class Case:
         self.merge([self.backward(raw, samples, close) for raw in raws])
         self.optimizer.step()
         self.steps += 1
-        states = [self.optimizer.state[table][name] for table in self.eager for name in self.state_names]
-        torch.testing.assert_close([each.float() for each in self.contents()], [*self.eager, *states], **close)
+        torch.testing.assert_close([each.float() for each in self.contents()], self.eager_contents(), **close)
+
+    def eager_contents(self):
+        return [*self.eager, *(self.optimizer.state[table][name] for table in self.eager for name in self.state_names)]
 
     def memory(self):
         return [*self.weights, *(each for state in self.state for each in state)]

@@ -4,8 +4,7 @@ from collections import defaultdict
 
 import numpy
 import torch
-from triton.runtime import interpreter
-from triton.runtime.interpreter import interpreter_builder
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from compilepath.kernels.triton import launch
 
@@ -44,11 +43,11 @@ def sanitize(monkeypatch, tables):
             for address in writers.keys() & set(numpy.concatenate(addresses).tolist()):
                 assert writers[address] == {program}, "a program read what another wrote"
 
-    def hint(pointers, values, name):
-        assert not (pointers.handle.data % int(values[0])).any(), "a kernel claimed an alignment that is not there"
-        return pointers
+    def hint(handle, name, values):
+        if name == "tt.divisibility":
+            assert not (handle.data % int(values[0])).any(), "a kernel claimed an alignment that is not there"
 
-    monkeypatch.setattr(interpreter, "_set_attr", hint)
+    monkeypatch.setattr(TensorHandle, "set_attr", hint)
     run_kernel, builder = launch.run_kernel, interpreter_builder
     monkeypatch.setattr(builder, "create_masked_load", noting(builder.create_masked_load, reads, 1))
     monkeypatch.setattr(builder, "create_masked_store", noting(builder.create_masked_store, writes, 2))

@@ -1,4 +1,7 @@
-"""Every variant of the Triton kernels against eager. In the interpreter, every access is checked as well."""
+"""Every variant of the Triton kernels against eager, and of the torch operators that stand in for them.
+
+In the interpreter, every access is checked as well.
+"""
 
 import itertools
 import random
@@ -9,9 +12,11 @@ from kernel_cases import ORDER, ROWS, UPDATES, Case, raw_batch
 from sanitizer import sanitize
 
 from compilepath import InvalidBatchError
+from compilepath.kernels import plain
 from compilepath.kernels.tables import Step, TableSet, Target, group_targets
-from compilepath.kernels.triton import launch
-from compilepath.kernels.variant import Action
+from compilepath.kernels.triton import launch, trial
+from compilepath.kernels.triton.tiles import Build, candidates
+from compilepath.kernels.variant import Action, Pooling, Variant
 from compilepath.sparse import faults
 from compilepath.sparse.batch import Bags, Call, RawBags
 from compilepath.sparse.layout import Feature, Layout, Table
@@ -25,10 +30,15 @@ TOLERANCES = {
 VARIANTS = list(itertools.product(TOLERANCES, ["plain", "weighted"], ["fixed", "variable"], UPDATES))
 
 
+@pytest.fixture(params=[launch, plain], ids=["triton", "plain"])
+def kernels(request):
+    return request.param
+
+
 @pytest.fixture
-def new_case(device, monkeypatch):
+def new_case(device, kernels, monkeypatch):
     def new(*args, **kwargs):
-        case = Case(device, *args, **kwargs)
+        case = Case(device, *args, **kwargs, kernels=kernels)
         sanitize(monkeypatch, case.memory())
         return case
 
@@ -65,8 +75,8 @@ def test_flat_output_as_fbgemms_variable_batch_has(new_case):
     bags, _ = case.check(raw, 5)
     bags.slots[:, 2] = bags.slots.new_tensor([0, 15, 30])
     out, call = torch.empty_like(grad, device=case.device), Call(bags, grad.to(case.device))
-    launch.pool(case.tables, bags, out)
-    for_weights = launch.weight_gradient(case.tables, call)
+    case.kernels.pool(case.tables, bags, out)
+    for_weights = case.kernels.weight_gradient(case.tables, call)
     case.merge([call])
     found = [out.cpu(), for_weights.cpu(), *case.contents()[:2]]
     torch.testing.assert_close(found, [expected, weights.grad, *case.eager], **CLOSE)
@@ -86,19 +96,49 @@ def test_calls_are_merged_into_one_update(new_case):
 def test_programs_loop_when_there_are_more_bags_than_programs(new_case, monkeypatch):
     monkeypatch.setattr(launch, "_MOST_PROGRAMS", 2)
     monkeypatch.setattr(launch, "_CHECKED_AT_ONCE", 16)
+    monkeypatch.setattr(launch, "_LISTED_AT_ONCE", 16)
     monkeypatch.setattr(launch, "_MOST_CHECKERS", 2)
-    new_case().train([raw_batch(5, 70, 1, variable=True)], 70, CLOSE)
+    new_case(widths=(128, 128)).train([raw_batch(5, 40, 2, weighted=True, variable=True)], 40, CLOSE)
 
 
-def test_a_hot_id_spans_many_blocks_and_repeats_exactly(device):
-    samples, results = 40 if device.type == "cpu" else 4000, []
-    raw = raw_batch(0, samples, 32)
-    raw.ids[torch.arange(len(raw.ids)) % 16 > 0] = 3  # more blocks than `merge_runs` joins at once
-    for _ in range(1 if device.type == "cpu" else 3):
-        case = Case(device, Action.ROWWISE_ADAGRAD)
-        case.train([raw], samples, {"rtol": 2e-3, "atol": 1e-4})
-        results.append(case.contents())
-    torch.testing.assert_close(results[:-1], results[1:], rtol=0, atol=0)
+def test_a_hot_id_is_summed_exactly_at_every_level(device, monkeypatch):
+    """Runs of every length around the blocks' sizes, at odd places. Small integers leave no room for a tolerance."""
+    counts = torch.tensor([3, 15, 16, 17, 31, 32, 33, 1, 255, 530, 2, 8500, 47, 0, 300])
+    ids = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
+    weight, grad = torch.zeros(len(counts), 4, device=device), torch.randint(-9, 10, (len(ids), 4)).float()
+    sanitize(monkeypatch, [weight])
+    descend(weight, ids, grad)
+    assert torch.equal(weight.cpu(), torch.zeros(len(counts), 4).index_add(0, ids, -grad))
+
+
+def descend(weight, ids, grad):
+    """One id in each bag, and a rate of 1."""
+    ids, grad = ids.to(weight.device), grad.to(weight.device)
+    bags = Bags(ids, torch.arange(len(ids) + 1, device=ids.device), ids.new_tensor([[0, len(ids), 0]]), None, None)
+    targets = group_targets([tables_of([weight])], [Target(id(weight), Action.SGD, weight)])
+    launch.merge(targets, [Call(bags, grad)], Step(grad.new_tensor([1, 0, 0, 0, 1])))
+
+
+def test_a_long_sum_is_as_accurate_as_eagers(device):
+    ids, grad, weight = torch.zeros(3000).long(), torch.rand(3000, 8) + 100, torch.zeros(1, 8, device=device)
+    descend(weight, ids, grad)
+    exact, eager = grad.double().sum(0), torch.zeros(1, 8).index_add(0, ids, grad)
+    assert (weight.cpu() + exact).abs().max() <= (eager - exact).abs().max()
+
+
+@pytest.mark.parametrize("action", [Action.POOL, Action.WEIGHT_GRADIENT, Action.ROWWISE_ADAGRAD, Action.SQUARED_NORM])
+def test_every_tile_gives_the_same_bits(device, monkeypatch, action):
+    def inexact(scratch, *shape):
+        return torch.randn(shape, generator=scratch._generator).to(device)
+
+    monkeypatch.setattr(trial.Scratch, "_eighths", inexact)
+    variant = Variant(action, torch.float32, 64, Pooling.MEAN, torch.int64, weighted=True, variable=True)
+    size = trial.Size(12 if device.type == "cpu" else 4000, 9, (0, 1, 3, 11), 0.7)
+    first, *others = (
+        trial.Scratch(variant, size, device).results(launch, builds=[Build(variant, tile)])
+        for tile in candidates(variant)
+    )
+    torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
 
 
 def test_norm_and_scale_for_clipping(new_case):
@@ -112,13 +152,26 @@ def test_norm_and_scale_for_clipping(new_case):
     torch.testing.assert_close(case.contents(), case.eager, **CLOSE)
 
 
-def test_a_gradient_that_is_not_finite_spoils_only_its_own_rows(new_case):
-    case = new_case()
-    bags, _ = case.check(RawBags(torch.arange(6), torch.ones(6, dtype=torch.int64), None, None, None), 2)
-    grad = torch.ones(2, case.tables.width, device=case.device)
-    grad[1, 0] = torch.inf
-    case.merge([Call(bags, grad)])
-    assert [(~each.isfinite()).nonzero().tolist() for each in case.contents()] == [[[5, 0]], []]
+@pytest.mark.parametrize("action", UPDATES, ids=lambda each: each.name)
+@pytest.mark.parametrize("variable", [False, True], ids=["fixed", "variable"])
+def test_infinities_and_nans_spread_as_in_eager(new_case, action, variable):
+    case, raw = new_case(action), raw_batch(7, 9, 9, weighted=True, variable=variable)
+    raw.weights[::7] = 0
+    grad = torch.randn(9, case.tables.width)
+    grad[:3, 0], grad[4, 0], grad[5, 9], grad[6, 17], grad[7, 18] = (
+        torch.inf,
+        -torch.inf,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+    )
+    case.eager_pool(raw, 9).backward(grad)
+    case.optimizer.step()
+    bags, _ = case.check(raw, 9)
+    case.merge([Call(bags, grad.to(case.device))])
+    found = [*case.contents(), case.pool(bags, 9).cpu()]
+    assert found[0].isnan().any() and found[0].isfinite().any() and any(each.isinf().any() for each in found)
+    torch.testing.assert_close(found, [*case.eager_contents(), case.eager_pool(raw, 9)], equal_nan=True, **CLOSE)
 
 
 def changed(tensor, at, value):
@@ -148,6 +201,9 @@ FAULTS = {
     "stride_per_key_per_rank is neg": lambda raw: {
         "bags_per_key": torch.cat([raw.bags_per_key + 1, -torch.ones(3, 1).long()], 1)
     },
+    "stride_per_key_per_rank is negative or": lambda raw: {
+        "bags_per_key": torch.cat([raw.bags_per_key + 2, torch.full((3, 2), 2**63 - 1)], 1)
+    },
     "stride_per_key_per_rank is negative": lambda raw: {
         "bags_per_key": raw.bags_per_key + torch.tensor([[-50], [50], [0]])
     },
@@ -168,6 +224,36 @@ def test_a_bad_batch_is_named_and_reaches_no_table(new_case):
     bags, sound = case.check(good, 7)  # as if another module's batch were bad
     case.merge([Call(bags, torch.ones(7, case.tables.width, device=case.device))], sound=~sound)
     torch.testing.assert_close(case.contents(), before, rtol=0, atol=0)
+
+
+EXTREMES = [-(2**63), -(2**63) + 1, -(2**32), -(2**31), -1, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 2, 2**63 - 1]
+
+
+def is_valid(raw):
+    """In Python's integers, which do not wrap around."""
+    ids, lengths, _, ranks, inverse = (part if part is None else part.tolist() for part in raw)
+    counts = list(map(sum, ranks))
+    if min(*lengths, *map(min, ranks)) < 0 or sum(counts) != len(lengths) or sum(lengths) != len(ids):
+        return False
+    read = ids[: sum(lengths[: counts[0]])] + ids[sum(lengths[: counts[0] + counts[1]]) :]
+    return all(0 <= each < ROWS for each in read) and all(0 <= bag < counts[k] for k in (0, 2) for bag in inverse[k])
+
+
+def test_the_check_is_right_for_any_integers(new_case):
+    case, choose, verdicts = new_case(), random.Random(0), set()
+    for seed in range(40):
+        raw = raw_batch(seed, 5, variable=True)
+        raw = raw._replace(bags_per_key=torch.nn.functional.pad(raw.bags_per_key, (0, 3)))
+        part = choose.choice([raw.ids, raw.lengths, raw.lengths, raw.bags_per_key, raw.inverse]).view(-1)
+        total, at = part.sum(), choose.randrange(len(part))
+        part[at : at + choose.choice([1, 2, 3])] = choose.choice(EXTREMES)
+        if choose.random() < 0.7:
+            part[min(at + 3, len(part) - 1)] += total - part.sum()  # the sum wraps around to the right one
+        with faults.collecting([]):
+            sound = bool(case.check(raw, 5)[1])
+        assert sound == is_valid(raw), raw
+        verdicts.add(sound)
+    assert verdicts == {False, True}
 
 
 def test_padding_is_never_read_as_ids(new_case):

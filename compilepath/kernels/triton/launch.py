@@ -51,6 +51,11 @@ def _parts(most: int, at_a_time: int, features: int = 1) -> int:
     return min(_ceil_div(most, at_a_time), _ceil_div(_MOST_PROGRAMS, features))
 
 
+def _large_share(total: int, features: int) -> int:
+    """The host does not know how a total divides among features. The programs of one that has more than this loop."""
+    return min(total, _ceil_div(4 * total, features))
+
+
 def check(
     tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,8 +93,9 @@ def pool(tables: TableSet, bags: Bags, out: Tensor, builds: Builds = None) -> No
         features = group.features.size(0)
         # A bag that samples share is pooled once, into a row of its own.
         pooled = out if inverse is None else out.new_empty((group.copies * bag_count, group.width))
-        stride, rows = (group.width, bag_count) if pooled is not out or out.dim() == 1 else (out.stride(0), len(out))
-        parts = _parts(rows, build.rows, features)
+        by_sample = inverse is None and out.dim() == 2
+        stride, rows = (out.stride(0), len(out)) if by_sample else (group.width, bag_count)
+        parts = _parts(rows if by_sample else _large_share(rows, len(slots)), build.rows, features)
         arguments = (ids, starts, slots, weights, group.features, pooled, stride, rows, parts)
         _launch(forward.pool, (features * parts,), *arguments, build=build)
         if inverse is not None:
@@ -127,7 +133,7 @@ def _list_entries(targets: Targets, calls: Sequence[Call], long_keys: bool) -> _
     for (bags, grad), uses, count, place in zip(calls, plan.uses, plan.use_counts, room.places):
         if count:
             samples = 0 if bags.inverse is None else len(grad)
-            parts = _parts(max(bags.ids.numel(), samples), _LISTED_AT_ONCE, count)
+            parts = _parts(max(_large_share(bags.ids.numel(), count), samples), _LISTED_AT_ONCE, count)
             _launch(
                 listing.list_entries,
                 (count * parts,),
@@ -158,6 +164,7 @@ def _sort(targets: Targets, listed: _Listed, builds: Sequence[Build], first: int
         summed = _sum_blocks(entries, len(builds) + index, build, torch.float32)
         place = (listed.bag_sums, targets.rows + index * room.bag_rows, plan.bag_stride)
         _launch(backward.sum_bags, (_parts(room.bag_rows, build.rows),), *summed, *place, build=build)
+        del summed
     return entries
 
 
@@ -190,6 +197,7 @@ def act_on_runs(targets: Targets, entries: Entries, step: Step, builds: Sequence
         summed = _sum_blocks(entries, index, build, build.variant.table_type)
         grid = (_parts(min(len(entries.runs) - 1, first_keys[index + 1] - first_keys[index]), build.rows),)
         _launch(backward.merge, grid, *summed, entries.run_tables, targets.table_descriptor, *step, norms, build=build)
+        del summed  # the next group's sums take its memory
 
 
 def squared_norm(
