@@ -16,7 +16,7 @@ TORCHREC ?= $(word 3,$(VERSIONS))
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(TORCH)-$(FBGEMM)-$(TORCHREC)
 
-.PHONY: demo doctor test lint benchmark gpu
+.PHONY: demo doctor test lint benchmark gpu simulate simulate-quick
 
 demo: $(INSTALLED)
 	$(BIN)/python -m compilepath demo
@@ -37,6 +37,17 @@ benchmark: $(INSTALLED)
 
 gpu: $(INSTALLED)
 	PYTHON=$(BIN)/python scripts/gpu.sh
+
+# The CUDA tests on a simulated GPU; see simulator/README.md. Its own tests leave CUDA spoiled, so they run apart.
+SIMULATE = simulator/run $(BIN)/python -m pytest -p simcuda
+SIMULATED = $(SIMULATE) tests/gpu -k "cuda and not hot_id" -n auto --maxprocesses 8 --dist worksteal
+
+simulate: $(INSTALLED)
+	$(SIMULATE) simulator/test_simulator.py
+	$(SIMULATED) $(ARGS)
+
+simulate-quick: $(INSTALLED)
+	$(SIMULATED) -m quick $(ARGS)
 
 $(INSTALLED): pyproject.toml scripts/install.sh
 	@echo "Installing torch $(TORCH), FBGEMM $(FBGEMM) and TorchRec $(TORCHREC) into $(VENV)"

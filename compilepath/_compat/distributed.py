@@ -10,13 +10,20 @@ from compilepath._compat.probe import require
 require("torch.distributed._functional_collectives:all_to_all_single")  # the import registers their fake kernels
 all_to_all = require("torch:ops._c10d_functional.all_to_all_single.default")
 all_reduce = require("torch:ops._c10d_functional.all_reduce.default")
+all_reduce_in_place = require("torch:ops._c10d_functional.all_reduce_.default")
 wait = require("torch:ops._c10d_functional.wait_tensor.default")
+_resolve_group = require("torch.distributed.distributed_c10d:_resolve_process_group")
 
 for _name in (
     *("_pre_forward", "_post_forward", "_remove_autograd_hooks", "_build_params_for_reducer"),
     *("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_set_static_graph"),
 ):
     require(f"torch.nn.parallel:DistributedDataParallel.{_name}")
+
+
+def group_named(name: Any) -> Any:
+    """A functional collective takes a process group or its name."""
+    return _resolve_group(name) if isinstance(name, str) else name
 
 
 def reduced_parameters(wrapper: Any) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Reads FBGEMM's table modules. Their tables are stretches of one flat buffer."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 from weakref import ref
@@ -20,9 +19,9 @@ from compilepath._compat.modules import parameters_of, tensor_holder
 from compilepath._compat.watch import Watch
 from compilepath.adapters.module_lookup import ModuleLookup, Unfusable, read_weight
 from compilepath.errors import InvalidBatchError, log
-from compilepath.kernels.tables import Step, TableSet, Target, group_targets
+from compilepath.kernels.tables import TableSet, Target
 from compilepath.kernels.variant import Action
-from compilepath.optim.rows import coefficient_tensor
+from compilepath.optim.built_in import BuiltInUpdate
 from compilepath.sparse.batch import Call
 from compilepath.sparse.layout import Feature, Layout, Table
 
@@ -97,7 +96,7 @@ class SplitLookup(_FlatLookup):
         action = _ACTIONS[module.optimizer]
         state = [] if action == Action.SGD else [read_weight("momentum1", state[0], watch)]
         target = Target(id(weights), action, read_weight("weights", weights, watch), state)
-        update = _own_update(target, module.learning_rate_tensor, settings[0].eps)
+        update = BuiltInUpdate(target, module.learning_rate_tensor, settings[0].eps)
         return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), update)
 
     def details(self, module: Any) -> tuple[Any, ...]:
@@ -175,15 +174,6 @@ def _beyond_our_kernels(module: Any) -> str:
     if args.weight_decay or args.max_norm or args.gradient_clipping or args.regularization_mode > 2:
         return "it decays, clips or limits its weights"
     return ""
-
-
-def _own_update(target: Target, rate: Tensor, epsilon: float) -> Callable[[TableSet, Call, Tensor | None], None]:
-    def update(tables: TableSet, call: Call, sound: Tensor | None) -> None:
-        groups = tables.plans.get((update,)) or tables.remember((update,), group_targets([tables], [target]))
-        coefficients = coefficient_tensor([rate.item(), epsilon, 0.0, 0.0, 1.0], tables.device)
-        tables.kernels.merge(groups, [call], Step(coefficients, None, sound))
-
-    return update
 
 
 def _updated_elsewhere(tables: TableSet, call: Call, sound: Tensor | None) -> None:

@@ -10,18 +10,22 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from compilepath._compat.compiler import was_written
+from compilepath.graph import collectives
 from compilepath.graph.gradients import Gradients
 from compilepath.graph.nodes import calls_to, value
 from compilepath.ops.library import CHECKS, owner_if_handle
 from compilepath.ops.lookup import check_bags, hand_over, pool, weight_gradient
+from compilepath.ops.picks import add_rows, pick_rows
 
 aten = torch.ops.aten
 _LOOKUPS = (check_bags, pool, hand_over, weight_gradient)  # the host's share of these is the same at every step
+_GATHERS = (pick_rows, add_rows)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten.reshape.default)
 _SIZES = (aten.sym_size.int, aten.sym_numel.default)
 _FILLS: dict[Any, int] = {aten.full.default: 1, aten.new_full.default: 2}  # with the place of the value
 _SMALLEST_CAPACITY = 256
+_SMALL = 4096  # so few ids cost their launches and nothing more, however many of them are padding
 
 
 class NotReplayable(Exception):
@@ -29,8 +33,15 @@ class NotReplayable(Exception):
 
 
 def capacity_for(count: int) -> int:
-    """Powers of two: few recordings, and never more than twice the memory."""
-    return max(_SMALLEST_CAPACITY, 1 << (count - 1).bit_length())
+    """With an eighth to spare, for the larger batches to come."""
+    if count <= _SMALL:
+        return max(_SMALLEST_CAPACITY, 1 << (count - 1).bit_length())
+    return -(-(count + count // 8) // _SMALLEST_CAPACITY) * _SMALLEST_CAPACITY
+
+
+def is_snug(capacities: Sequence[int], counts: Sequence[int]) -> bool:
+    """Whether padding adds at most a quarter."""
+    return sum(capacities) <= sum(max(_SMALL, count + count // 4) for count in counts)
 
 
 class Counted(NamedTuple):
@@ -50,6 +61,7 @@ class Roles:
     same_size: list[tuple[int, int]] = field(default_factory=list)  # ids and their weights
     counted: list[Counted] = field(default_factory=list)
     fills: list[tuple[fx.Node, int]] = field(default_factory=list)  # tensors that hold the ids' number, by `counted`
+    communicates: bool = False
 
     def read_counts_from(self, counts: fx.Node) -> None:
         """`counts` is a new input, with the true numbers of ids and of bags for each of `counted`."""
@@ -80,6 +92,7 @@ def find_roles(gradients: Gradients, inputs: Sequence[Any], stationary: set[int]
 
     position = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     roles, padded = Roles(), _paddable(live, results, checks)
+    roles.communicates = any(node.target in collectives.STAND_INS for node in live)
     for node in padded:
         roles.padded[position[node]] = [at for each, at in position.items() if _symbol(each) == _length_symbol(node)]
     rows = {}
@@ -132,9 +145,9 @@ def _require_recordable(node: fx.Node) -> None:
     tags, name = getattr(node.target, "tags", ()), str(node.target)
     if torch.Tag.data_dependent_output in tags or (_has_sizes(node) and free_unbacked_symbols(node.meta["val"])):
         raise NotReplayable("a size or a number in it depends on the batch's contents")
-    if "c10d" in name:
-        raise NotReplayable("it communicates with other ranks")
-    if (torch.Tag.cudagraph_unsafe in tags and node.target not in _LOOKUPS) or name in ("cond", "while_loop"):
+    if node.target in (*_LOOKUPS, *_GATHERS) or node.target in collectives.STAND_INS:
+        return
+    if torch.Tag.cudagraph_unsafe in tags or "c10d" in name or name in ("cond", "while_loop"):
         raise NotReplayable(f"{name} needs the host at every step")
 
 
@@ -162,10 +175,13 @@ def _holds_running_statistics(node: fx.Node) -> bool:
 def _paddable(live: set[fx.Node], results: set[fx.Node], checks: list[fx.Node]) -> list[fx.Node]:
     """The ids, weights and lengths whose size nothing but lookups can tell."""
     batches: list[Any] = [check.args[2:6] for check in checks]
+    of_ids = {_length_symbol(ids) for ids, *_ in batches}
+    # A sharded module's ids were checked before they were sent, so their starts are an input too.
+    pools: list[Any] = [node.args for node in live if node.target is pool]
+    batches += [(ids, None, weights, None) for _, ids, starts, _, weights, *_ in pools if starts.op == "placeholder"]
     candidates = {each for ids, lengths, weights, strides in batches for each in (ids, weights, strides and lengths)}
     candidates -= {lengths for _, lengths, _, strides in batches if strides is None}  # their number gives the samples'
     candidates = {node for node in candidates if _length_symbol(node) is not None}
-    of_ids = {_length_symbol(ids) for ids, *_ in batches}
     seen = set()  # the symbols that matter to something else
     for node in filter(_has_sizes, live):
         users = [user for user in node.users if user in live]

@@ -1,5 +1,6 @@
 """Decides how a whole-step graph trains each parameter, and holds what it needs at run time."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,10 +13,12 @@ from torch.optim import Optimizer
 from compilepath._compat.watch import Watch
 from compilepath.distributed import ShardedModel
 from compilepath.graph.accumulation import Accumulation
+from compilepath.graph.capture import outside
 from compilepath.graph.replay import Recorder
 from compilepath.graph.verdicts import Verdicts
 from compilepath.ops.library import new_handle, owner_if_handle, owner_of
 from compilepath.optim import rows, slots
+from compilepath.optim.built_in import BuiltInUpdate
 from compilepath.optim.hooks import ParameterHooks, has_accumulation_hooks
 from compilepath.optim.rules import Rule
 from compilepath.optim.schedule import Schedule, Upload
@@ -132,6 +135,7 @@ class Plan:
             torch.float64 if any(s.parameter.dtype == torch.float64 for s in dense) else torch.float32
         )
         self._updaters = [updater for updater in (self._immediate, self._deferred) if updater.tables]
+        self._built_in = [each.own_update for each in self._called if isinstance(each.own_update, BuiltInUpdate)]
         # Then the host must know at once whether the batch was sound.
         self.needs_verdict = training.accumulation.steps > 1 or any(s.fresh for each in schedules for s in each.slots)
         self.device = next((t.device for t in (*direct.values(), *written)), torch.device("cpu"))
@@ -212,6 +216,8 @@ class Plan:
         unknown, bad = self._training.verdicts.unknown()
         for updater in self._updaters:
             updater.prepare(unknown, bad)
+        for update in self._built_in:
+            update.prepare()
         now, later, is_last = self._dense[True], self._dense[False], self._training.accumulation.is_last
         choices = range(unknown + 1 if now.follows_step or later.follows_step else 1)
         return self._upload.put(
@@ -236,13 +242,6 @@ class Plan:
         """After a bad batch."""
         self._training.accumulation.drop_uncounted()
 
-    def obstacle_to_replay(self) -> str | None:
-        if self._training.accumulation.steps > 1:
-            return "it accumulates gradients"
-        if any(tables.own_update for tables in self._called):
-            return "a table module has FBGEMM's optimizer built in"
-        return None
-
     # The operators in `ops.update` call the rest.
 
     def dense_gradients(self, calls: list[Call]) -> list[Tensor]:
@@ -251,18 +250,32 @@ class Plan:
     def run_hooks(self, grads: list[Tensor]) -> list[Tensor]:
         return self._hooked.run(grads)
 
+    # What an accumulation window holds differs from batch to batch, so that work stays outside a recording.
+
     def squared_norm(self, calls: list[Call]) -> Tensor:
+        if self._training.accumulation.steps == 1:
+            return self._deferred.squared_norm(self._called, calls)
+        total = calls[0].grad.new_zeros(())
+        outside(functools.partial(self._add_window_norm, calls, total))
+        return total
+
+    def _add_window_norm(self, calls: list[Call], total: Tensor) -> None:
         accumulation = self._training.accumulation
-        if not accumulation.is_last:
-            return calls[0].grad.new_zeros(())
-        return self._deferred.squared_norm(accumulation.called + self._called, accumulation.calls + calls)
+        if accumulation.is_last:
+            total += self._deferred.squared_norm(accumulation.called + self._called, accumulation.calls + calls)
 
     def update(self, calls: list[Call], sound: Tensor | None, scale: Tensor | None) -> None:
-        accumulation = self._training.accumulation
         rows.run_own_updates(self._called, calls, sound)
         if self._immediate.tables:
             self._immediate.update(self._called, calls, None, sound)
-        if self._deferred.tables and accumulation.is_last:
-            self._deferred.update(accumulation.called + self._called, accumulation.calls + calls, scale, sound)
+        if self._deferred.tables and self._training.accumulation.steps == 1:
+            self._deferred.update(self._called, calls, scale, sound)
         elif self._deferred.tables:
+            outside(functools.partial(self._hold_or_update, calls, sound, scale))
+
+    def _hold_or_update(self, calls: list[Call], sound: Tensor | None, scale: Tensor | None) -> None:
+        accumulation = self._training.accumulation
+        if accumulation.is_last:
+            self._deferred.update(accumulation.called + self._called, accumulation.calls + calls, scale, sound)
+        else:
             accumulation.hold(self._called, calls, self._deferred.tables)

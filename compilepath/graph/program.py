@@ -10,6 +10,7 @@ from compilepath._compat import compiler
 from compilepath._compat.autograd import below_autograd, calling_directly, is_random
 from compilepath._compat.watch import Watch
 from compilepath.errors import InvalidBatchError, OptimizerStateError, log, warn_slow
+from compilepath.graph.bounds_checks import hoist_bounds_checks, run_bounds_checks
 from compilepath.graph.capacities import NotReplayable, Roles, find_roles
 from compilepath.graph.capture import has_graphs
 from compilepath.graph.gradients import Gradients, NoLoss, trace_gradients
@@ -99,6 +100,7 @@ class Program:
                 "SparseAdam.",
                 plan.dense_table_bytes / 1e6,
             )
+        self._bounds_checks = hoist_bounds_checks(gradients.graph.graph) if settings.replays and forward else []
         roles = self._find_roles(forward, inputs, gradients) if settings.replays else None
         append_updates(gradients, plan, training, roles)
         added = [
@@ -111,14 +113,13 @@ class Program:
             fakes = [*gradients.fakes, *map(compiler.fake_like, added)]
             self._compiled = settings.compile_step(gradients.graph, fakes)
         if roles:
-            self._compiled = Replayer(self._compiled, roles, training.recorder, plan.device)
+            awaited = training.accumulation.steps > 1
+            self._compiled = Replayer(self._compiled, roles, training.recorder, plan.device, awaited)
 
     def _find_roles(self, forward: fx.GraphModule | None, inputs: Sequence[Any], gradients: Gradients) -> Roles | None:
         try:
             if forward is None:
-                raise NotReplayable("its backward pass is compiled autograd's")
-            if obstacle := self._plan.obstacle_to_replay():
-                raise NotReplayable(obstacle)
+                raise NotReplayable("the model has backward hooks")
             trained = {
                 each.position for each in self._plan.structure.updates if each.rule and each.position is not None
             }
@@ -157,6 +158,8 @@ class Program:
         plan = self._current_plan(inputs)
         if not plan.continues_window():
             raise Declined("the batches of one accumulation window train different parameters", None)
+        if self._bounds_checks:
+            arguments = run_bounds_checks(self._bounds_checks, arguments)
         random_state = torch.get_rng_state() if self._draws_random else None
         direct = calling_directly(not isinstance(self._compiled, Replayer))
         if plan.needs_verdict:

@@ -1,6 +1,7 @@
 """Records a whole step as a CUDA graph and replays it for every batch that fits its buffers."""
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ from torch import Tensor
 from compilepath._compat.autograd import version_of
 from compilepath.errors import warn_slow
 from compilepath.graph import capture
-from compilepath.graph.capacities import Roles, capacity_for
+from compilepath.graph.capacities import Roles, capacity_for, is_snug
+from compilepath.graph.collectives import CollectivesOutside
 from compilepath.kernels import transfers
+from compilepath.sparse import faults
 
 MOST_RECORDINGS = 16
 _SIGHTINGS_BEFORE_RECORDING = 3  # a rare size, such as an epoch's last batch, is not worth its memory
@@ -25,7 +28,7 @@ class Recorder:
     """Shared by all of a step's graphs, whose recordings share one memory pool and one limit."""
 
     def __init__(self) -> None:
-        self.recordings: dict[tuple[Any, ...], Recording] = {}
+        self.recordings: list[Recording] = []
         self.clock = 0
         self._sightings: Counter[tuple[Any, ...]] = Counter()
         self.replayed = 0
@@ -39,14 +42,21 @@ class Recorder:
         if self._sightings[sizes] < _SIGHTINGS_BEFORE_RECORDING:
             return False
         if len(self.recordings) >= MOST_RECORDINGS:
-            oldest = min(self.recordings, key=lambda key: self.recordings[key].last_used)
-            if self.clock - self.recordings[oldest].last_used < _IDLE_STEPS_BEFORE_EVICTION:
+            oldest = min(self.recordings, key=lambda each: each.last_used)
+            if self.clock - oldest.last_used < _IDLE_STEPS_BEFORE_EVICTION:
                 return False
-            del self.recordings[oldest]
+            self.recordings.remove(oldest)
         return True
 
+    def smallest_for(self, sizes: tuple[Any, ...], counts: Sequence[int]) -> "Recording | None":
+        """Among the recordings that could run this batch."""
+        fitting = (
+            each for each in self.recordings if each.sizes == sizes and all(map(operator.le, counts, each.capacities))
+        )
+        return min(fitting, key=lambda each: sum(each.capacities), default=None)
+
     def forget(self, owner: object) -> None:
-        self.recordings = {key: each for key, each in self.recordings.items() if key[0] is not owner}
+        self.recordings = [each for each in self.recordings if each.sizes[0] is not owner]
 
     def tick(self) -> None:
         self.clock += 1
@@ -57,7 +67,7 @@ class Recorder:
                 always=True,
             )
 
-    def record(self, run: capture.Run, constants: Sequence[Tensor], device: torch.device) -> capture.Run:
+    def record(self, run: capture.Run, constants: Sequence[Tensor], urgent: int, device: torch.device) -> capture.Run:
         """On a CPU, to replay is to run again."""
         if not capture.has_graphs(device):
             return run
@@ -65,22 +75,26 @@ class Recorder:
             self.recordings.clear()  # the model has moved
         if self._pool is None or not self.recordings:  # a pool dies with its last graph
             self._pool = capture.Pool(device)
-        return self._pool.capture(run, constants)
+        pool, self._pool = self._pool, None  # a refused recording spoils it
+        replay, self._pool = pool.capture(run, constants, urgent), pool
+        return replay
 
 
 class Recording:
-    def __init__(self, roles: Roles, arguments: Sequence[Any], device: torch.device) -> None:
+    """Serves batches of these `sizes` whose padded inputs fit its `capacities`."""
+
+    def __init__(self, roles: Roles, sizes: tuple[Any, ...], arguments: Sequence[Any], device: torch.device) -> None:
+        self.sizes, self.capacities = sizes, [capacity_for(len(arguments[index])) for index in roles.padded]
         self._roles, self.arguments, self.last_used = roles, list(arguments), 0
         self.replay: capture.Run
         self.written: list[Tensor] = []
         for index in roles.copied:
             given = arguments[index]
             self.arguments[index] = torch.empty_strided(given.shape, given.stride(), dtype=given.dtype, device=device)
-        for index, sizes in roles.padded.items():
-            capacity = capacity_for(len(arguments[index]))
+        for (index, lengths), capacity in zip(roles.padded.items(), self.capacities):
             self.arguments[index] = arguments[index].new_zeros(capacity)
-            for size in sizes:
-                self.arguments[size] = capacity
+            for length in lengths:
+                self.arguments[length] = capacity
         self._filled = dict.fromkeys(roles.padded, 0)
 
     def fill(self, arguments: Sequence[Any]) -> None:
@@ -96,10 +110,16 @@ class Recording:
 
 
 class Replayer:
-    """Stands in for one compiled step. Its last argument is the true counts, which it supplies."""
+    """Stands in for one compiled step. Its last argument is the true counts, which it supplies.
 
-    def __init__(self, compiled: Callable[..., Any], roles: Roles, recorder: Recorder, device: torch.device) -> None:
+    With `awaited`, the host waits for each verdict, so a replay submits it ahead of the work that follows the checks.
+    """
+
+    def __init__(
+        self, compiled: Callable[..., Any], roles: Roles, recorder: Recorder, device: torch.device, awaited: bool
+    ) -> None:
         self._compiled, self._roles, self._recorder, self._device = compiled, roles, recorder, device
+        self._awaited = awaited
         self._counts, self._counted = self.new_counts(roles, device), [(0, 0)] * len(roles.counted)
         self._failed = False
         self._moving = {*roles.copied, *roles.padded, *(size for sizes in roles.padded.values() for size in sizes)}
@@ -120,18 +140,24 @@ class Replayer:
             return self._compiled(*arguments)
         recorder.tick()
         sizes = (self, *(arguments[index].shape for index in roles.copied), *self._fixed(arguments))
-        key = (*sizes, *(capacity_for(arguments[index].size(0)) for index in roles.padded))
-        if recording := recorder.recordings.get(key):
+        counts = [arguments[index].size(0) for index in roles.padded]
+        recording = recorder.smallest_for(sizes, counts)
+        serves = recording is not None and is_snug(recording.capacities, counts)
+        if not serves and self._can_record(sizes, arguments):
+            results = self._run_and_record(sizes, arguments)
+        elif recording is not None:
             recording.fill(arguments)
             results = recording.replay()
             torch.autograd.graph.increment_version(recording.written)
             recording.last_used = recorder.clock
             recorder.replayed += 1
-        elif not any(_is_broadcast(arguments[index]) for index in roles.copied) and recorder.has_room_for(sizes):
-            results = self._run_and_record(key, arguments)
         else:
             return self._compiled(*arguments)
         return [each.clone() if isinstance(each, Tensor) else each for each in results]  # the next step reuses them
+
+    def _can_record(self, sizes: tuple[Any, ...], arguments: Sequence[Any]) -> bool:
+        is_writable = not any(_is_broadcast(arguments[index]) for index in self._roles.copied)
+        return is_writable and self._recorder.has_room_for(sizes)
 
     def _send_counts(self, arguments: Sequence[Any]) -> None:
         counts = [
@@ -142,19 +168,23 @@ class Replayer:
             self._counts.copy_(transfers.pinned(torch.tensor(counts, device="cpu"), self._device), non_blocking=True)
             self._counted = counts
 
-    def _run_and_record(self, key: tuple[Any, ...], arguments: Sequence[Any]) -> Sequence[Any]:
-        recording = Recording(self._roles, arguments, self._device)
+    def _run_and_record(self, sizes: tuple[Any, ...], arguments: Sequence[Any]) -> Sequence[Any]:
+        recording = Recording(self._roles, sizes, arguments, self._device)
         recording.fill(arguments)
         run = functools.partial(self._compiled, *recording.arguments)
         tensors = [each for each in recording.arguments if isinstance(each, Tensor) and not each.is_inference()]
         versions = list(map(version_of, tensors))
         constants: list[Tensor] = []
-        with transfers.constants_in(constants):
+        reports: list[faults.Report] = []
+        with transfers.constants_in(constants), faults.collecting(reports):
             results = run()
+        capture.submit_all(reports)
         recording.written = [each for each, before in zip(tensors, versions) if version_of(each) != before]
         recording.last_used = self._recorder.clock
+        if self._roles.communicates and capture.has_graphs(self._device):
+            run = functools.partial(_without_collectives, run)
         try:
-            recording.replay = self._recorder.record(run, constants, self._device)
+            recording.replay = self._recorder.record(run, constants, len(reports) * self._awaited, self._device)
         except RuntimeError as error:  # this batch has trained, so the step must still be counted
             self._failed = True
             cause = str(error.__context__ or error).partition("\n")[0]
@@ -162,7 +192,7 @@ class Replayer:
                 f"the step records no more CUDA graphs and replays none, because one failed: {cause}", always=True
             )
         else:
-            self._recorder.recordings[key] = recording
+            self._recorder.recordings.append(recording)
         return results
 
     def _fixed(self, arguments: Sequence[Any]) -> list[Any]:
@@ -172,6 +202,11 @@ class Replayer:
             for index, each in enumerate(arguments)
             if index not in self._moving
         ]
+
+
+def _without_collectives(run: capture.Run) -> Sequence[Any]:
+    with CollectivesOutside():
+        return run()
 
 
 def _is_broadcast(tensor: Tensor) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+_Kept = TypeVar("_Kept")
 
 
 def pinned(host: Tensor, device: torch.device) -> Tensor:
@@ -30,7 +32,7 @@ class Constants:
     def __init__(self, needed: Sequence[Tensor]) -> None:
         self._spare = [torch.empty_like(each) for each in needed]
         self._taken: list[tuple[Tensor, Tensor]] = []
-        self.kept: list[Tensor] = []
+        self.kept: list[object] = []
 
     def take(self, host: Tensor, device: torch.device) -> Tensor:
         for index, spare in enumerate(self._spare):
@@ -58,8 +60,8 @@ def constant(numbers: Sequence[Any], dtype: torch.dtype, device: torch.device) -
     return sent
 
 
-def keep(sent: Tensor) -> Tensor:
-    """For a constant from a cache, which may forget it while a recording still reads it."""
+def keep(sent: _Kept) -> _Kept:
+    """For constants from a cache, which may forget them while a recording still reads them."""
     if isinstance(observer := _observer.get(), Constants):
         observer.kept.append(sent)
     return sent

@@ -1,4 +1,4 @@
-"""Each test that takes `device` runs in Triton's interpreter, and again on a GPU if there is one.
+"""Each test that takes `device` runs in Triton's interpreter, and again on a GPU if there is one, real or simulated.
 
 This folder needs only torch and Triton. Its tests of TorchRec models are skipped where that is missing.
 """
@@ -15,6 +15,12 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
+def gpu():
+    """For what only CUDA can show: a real GPU, or the simulated one."""
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture

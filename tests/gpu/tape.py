@@ -26,22 +26,35 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _run_kernel = launch.run_kernel
 
 
-class Tape(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.launches, self._on_host, self._stack = [], set(), contextlib.ExitStack()
+class Graph:
+    """Stands for `torch.cuda.CUDAGraph`."""
+
+    def __init__(self, tape):
+        self._tape, self._launches = tape, []
 
     def capture_begin(self, pool, capture_error_mode):
-        self._stack.enter_context(mock.patch.object(launch, "run_kernel", self._note_kernel))
-        self._stack.enter_context(self)
+        self._tape.launches = self._launches
 
     def capture_end(self):
-        self._stack.close()
+        self._tape.launches = None
 
     def replay(self):
         with torch.no_grad():
-            for each in self.launches:
+            for each in self._launches:
                 each()
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches, self._on_host = None, set()
+
+    @contextlib.contextmanager
+    def as_stream(self, stream):
+        """Only recordings change the stream."""
+        self._on_host.clear()
+        with mock.patch.object(launch, "run_kernel", self._note_kernel), self:
+            yield
 
     def _note_kernel(self, *args, **kwargs):
         self.launches.append(functools.partial(_run_kernel, *args, **kwargs))
@@ -125,7 +138,8 @@ def stand_in_for_graphs(monkeypatch):
     monkeypatch.setattr(compiler, "run_inductor", _without_inductor)
     for module in (capture, program):
         monkeypatch.setattr(module, "has_graphs", lambda device: True)
-    cuda = mock.Mock(CUDAGraph=Tape, stream=contextlib.nullcontext)
+    tape = Tape()
+    cuda = mock.Mock(CUDAGraph=functools.partial(Graph, tape), stream=tape.as_stream)
     monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda))
 
 

@@ -1,6 +1,8 @@
 """Recording and replaying steps, against eager."""
 
 import copy
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from twins import ROWS, Plain, Twins, delay_verdicts, plain_batch
 from compilepath._compat.compiler import graphs_compiled
 from compilepath.errors import SlowPathWarning
 from compilepath.graph import capture, replay
-from compilepath.graph.capacities import capacity_for
+from compilepath.graph.capacities import capacity_for, is_snug
 
 REPLAY = {"mode": "reduce-overhead"}
 pytestmark = pytest.mark.filterwarnings("error::compilepath.errors.SlowPathWarning")
@@ -20,10 +22,16 @@ def batches(first, end, **options):
     return [plain_batch(seed, **options) for seed in range(first, end)]
 
 
-def test_capacities_are_few_and_hold_every_id():
-    capacities = {count: capacity_for(count) for count in range(0, 100_000, 7)}
-    assert all(count <= capacity <= max(256, 2 * count) for count, capacity in capacities.items())
-    assert len(set(capacities.values())) == 10
+def test_padding_adds_at_most_a_quarter_and_few_recordings_serve_noisy_counts():
+    for count in range(0, 100_000, 7):
+        assert count <= capacity_for(count) <= max(4096, 1.25 * count) and is_snug([capacity_for(count)], [count])
+    recorder, noise = replay.Recorder(), random.Random(0)
+    for _ in range(2000):
+        counts = [int(noise.gauss(mean, mean / 25)) for mean in (100_000, 65_536, 9_000)]
+        recording = recorder.smallest_for((), counts)
+        if recording is None or not is_snug(recording.capacities, counts):
+            recorder.recordings.append(SimpleNamespace(sizes=(), capacities=list(map(capacity_for, counts))))
+    assert len(recorder.recordings) <= 8
 
 
 def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
@@ -86,6 +94,23 @@ def test_a_trained_tensor_that_is_no_parameter_stays_in_place(device, graphs):
     assert graphs["replayed"] == 3
 
 
+@pytest.mark.quick
+def test_one_recording_serves_every_batch_of_an_accumulation_window(device, graphs):
+    def optimize(model):
+        dense = [*model.head.parameters(), *model.norm.parameters()]
+        return [torch.optim.Adagrad(model.table.parameters(), 0.1, eps=1e-3), torch.optim.Adam(dense, 0.01)]
+
+    twins = Twins(device, optimize=optimize, accumulation_steps=3, max_grad_norm=0.5, **REPLAY)
+    twins.train(batches(0, 7))
+    bad = plain_batch(3)._replace(ids=torch.full((13,), -1))
+    for seed in range(7, 10):  # at each place in the window, none of which it takes
+        twins.refuse(bad, "has id -1")
+        twins.train([plain_batch(seed)], steady=True)
+    twins.train(batches(10, 12), steady=True)
+    twins.check()
+    assert graphs == {"recorded": 2, "replayed": 9}  # again once the optimizers have their state
+
+
 class ReadsItsIds(Plain):
     def forward(self, batch):
         return super().forward(batch._replace(labels=batch.labels + batch.ids.float().mean() / ROWS))
@@ -114,16 +139,15 @@ class FiltersItsBatch(Plain):
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "reason"),
+    ("model", "reason"),
     [
-        (WritesItsBatch, {}, "writes to a tensor"),
-        (FiltersItsBatch, {}, "depends on the batch's contents"),
-        (Plain, {"accumulation_steps": 2}, "accumulates"),
+        (WritesItsBatch, "writes to a tensor"),
+        (FiltersItsBatch, "depends on the batch's contents"),
     ],
-    ids=["writes", "filters", "accumulates"],
+    ids=["writes", "filters"],
 )
-def test_a_step_that_cannot_be_replayed_says_why(device, graphs, model, options, reason):
-    twins = Twins(device, lambda device: model().to(device), **options, **REPLAY)
+def test_a_step_that_cannot_be_replayed_says_why(device, graphs, model, reason):
+    twins = Twins(device, lambda device: model().to(device), **REPLAY)
     with pytest.warns(SlowPathWarning, match=f"without a CUDA graph, because .*{reason}"):
         twins.train(batches(0, 3))
     twins.refuse(plain_batch(3)._replace(ids=torch.full((13,), -1)), "step 4: .*has id -1")
@@ -145,8 +169,37 @@ def test_a_failed_recording_loses_no_step(device, graphs, monkeypatch):
     twins.check()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_dropout_draws_new_numbers_in_each_replay():
+@torch.library.custom_op("compilepath_tests::read_on_host", mutates_args=())
+def read_on_host(values: torch.Tensor) -> torch.Tensor:
+    """Waits for the device, and has no tag that says so."""
+    return values + 0 * float(values[0])
+
+
+read_on_host.register_fake(torch.empty_like)
+
+
+@pytest.mark.quick
+def test_a_refused_recording_leaves_random_numbers_and_the_allocator_working(gpu):
+    class Reading(Plain):
+        def forward(self, batch):
+            return super().forward(batch._replace(labels=read_on_host(batch.labels)))
+
+    twins = Twins(gpu, lambda device: Reading().to(device), **REPLAY)
+    with pytest.warns(SlowPathWarning, match="one failed"):
+        twins.train(batches(0, 5))
+    twins.check()
+    assert not torch.equal(torch.rand(8, device=gpu), torch.rand(8, device=gpu))
+    stream, addresses = torch.cuda.Stream(), set()
+    for _ in range(8):
+        shared = torch.empty(1 << 20, device=gpu)
+        shared.record_stream(stream)
+        addresses.add(shared.data_ptr())
+        del shared
+        torch.cuda.synchronize()
+    assert len(addresses) <= 2
+
+
+def test_dropout_draws_new_numbers_in_each_replay(gpu):
     class Dropping(Plain):
         def forward(self, batch):
             return super().forward(batch)[0], nn.functional.dropout(batch.dense.repeat(1, 20))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -25,6 +26,19 @@ def never_waiting(device):
     finally:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def never_draining(graph_launches=None):
+    """On the simulator, the host may wait but must leave work queued. A real GPU counts nothing."""
+    simulator = sys.modules.get("simcuda")
+    if simulator is None:
+        yield
+        return
+    with simulator.lagging(), simulator.counted() as counts:
+        yield
+    assert not (counts.drains or counts.refused or counts.escaped or counts.uncomputed), counts
+    assert graph_launches in (None, counts.graph_launches), counts
 
 
 def delay_verdicts(monkeypatch):
@@ -85,9 +99,13 @@ class Twins:
     def train(self, batches, steady=False):
         for batch in batches:
             moved = batch.to(self.device)
-            with never_waiting(self.device) if steady else contextlib.nullcontext():
+            with self._steadily() if steady else contextlib.nullcontext():
                 self._outputs.append(self.step(moved))
             self.train_twin(batch)
+
+    def _steadily(self):
+        """A step that accumulates waits for its checks, which are followed by the rest of it."""
+        return never_draining() if "accumulation_steps" in self.options else never_waiting(self.device)
 
     def train_twin(self, batch):
         window = self.options.get("accumulation_steps", 1)

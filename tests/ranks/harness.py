@@ -6,7 +6,7 @@ from unittest import mock
 import support
 import torch
 import torch.distributed as dist
-from support import CLOSE, ROWS
+from support import ROWS
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, KeyedJaggedTensor, PoolingType
@@ -18,6 +18,7 @@ from torchrec.distributed.types import ShardingPlan
 import compilepath
 from compilepath.graph.settings import Settings
 
+CLOSE = {**support.CLOSE, "check_device": False}
 CPU = torch.device("cpu")
 KEYS = ["a", "b", "c", "d"]
 
@@ -101,7 +102,7 @@ def expanded(each):
     return each._replace(features=KeyedJaggedTensor(keys, torch.cat([features.values()[:0], *chosen]), lengths=lengths))
 
 
-def shard(model, plans, **sharder_options):
+def shard(model, plans, device=CPU, **sharder_options):
     """`plans` has the specs of each collection, by its attribute."""
     sharders = [EmbeddingBagCollectionSharder(**sharder_options), EmbeddingCollectionSharder()]
     whole, ranks, plan = {name: value.clone() for name, value in model.state_dict().items()}, dist.get_world_size(), {}
@@ -110,8 +111,10 @@ def shard(model, plans, **sharder_options):
         _attach_optimizers(collection, specs)
         sharder = sharders[isinstance(collection, EmbeddingCollection)]
         places = {name: spec.place for name, spec in specs.items()}
-        plan[path] = sharding_plan.construct_module_sharding_plan(collection, places, sharder, ranks, ranks, "cpu")
-    sharded = DistributedModelParallel(model, device=CPU, plan=ShardingPlan(plan), sharders=sharders)
+        plan[path] = sharding_plan.construct_module_sharding_plan(
+            collection, places, sharder, ranks, ranks, device.type
+        )
+    sharded = DistributedModelParallel(model, device=device, plan=ShardingPlan(plan), sharders=sharders)
     for name, value in sharded.state_dict().items():
         for part, where in local_parts(value):
             part.copy_(whole[name][where])
@@ -143,22 +146,24 @@ def momentum(model):
 
 
 class Pair:
-    def __init__(self, build, plans, route="step", optimize=momentum, prepare=lambda each: each, **options):
+    def __init__(self, build, plans, route="step", optimize=momentum, prepare=lambda each: each, device=CPU, **options):
         torch.manual_seed(0)
-        self.model = shard(build(), plans)
+        self.model = shard(build().to(device), plans, device)
         torch.manual_seed(0)
         self.reference, self.prepare = build(), prepare
         for path, specs in plans.items():
             _attach_optimizers(getattr(self.reference, path), specs)
         self.optimizer, self.reference_optimizer = optimize(self.model), optimize(self.reference)
-        self.options = options
+        self.options, self.device = options, device
         self.use(route)
 
     def use(self, route):
         if route == "step":
             self.step = compilepath.compile_step(self.model, self.optimizer, **self.options)
         elif route == "pipeline":
-            self.pipeline = compilepath.CompiledAutogradPipeline(self.model, self.optimizer, CPU, **self.options)
+            self.pipeline = compilepath.CompiledAutogradPipeline(
+                self.model, self.optimizer, self.device, **self.options
+            )
             self.step = lambda each: (None, self.pipeline.progress(iter([each])))
         else:
             model = self.model if route == "stock" else compilepath.compile(self.model, **self.options)

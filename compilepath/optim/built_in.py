@@ -1,0 +1,26 @@
+"""The update of a table module that has its optimizer built in."""
+
+import torch
+from torch import Tensor
+
+from compilepath.kernels import transfers
+from compilepath.kernels.tables import Step, TableSet, Target, group_targets
+from compilepath.optim.schedule import Upload
+from compilepath.sparse.batch import Call
+
+
+class BuiltInUpdate:
+    """A `TableSet.own_update`. `rate` is the module's own tensor, on the host."""
+
+    def __init__(self, target: Target, rate: Tensor, epsilon: float) -> None:
+        self._target, self._rate, self._epsilon = target, rate, epsilon
+        self._upload = Upload(torch.float32)
+
+    def prepare(self) -> Tensor:
+        """Uploads the rate if it has changed. A replay runs this alone."""
+        coefficients = [self._rate.item(), self._epsilon, 0.0, 0.0, 1.0]
+        return self._upload.put([coefficients], None, self._target.destination.device)
+
+    def __call__(self, tables: TableSet, call: Call, sound: Tensor | None) -> None:
+        groups = tables.plans.get((self,)) or tables.remember((self,), group_targets([tables], [self._target]))
+        tables.kernels.merge(transfers.keep(groups), [call], Step(self.prepare(), None, sound))

@@ -1,0 +1,54 @@
+"""FBGEMM's table module, replayed on the generated kernels."""
+
+import pytest
+import torch
+from twins import CLOSE, never_waiting
+
+import compilepath
+
+pytest.importorskip("fbgemm_gpu")
+
+import fbgemm_models as models
+
+pytestmark = pytest.mark.filterwarnings("error::compilepath.errors.SlowPathWarning")
+
+
+def tables_on(device):
+    if device.type == "cpu":
+        return models.split_tables()
+    specs = [(models.ROWS, width, models.EmbeddingLocation.DEVICE, models.ComputeDevice.CUDA) for width in (8, 4)]
+    return models.SplitTableBatchedEmbeddingBagsCodegen(
+        specs, [0, 0, 1], optimizer=models.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1, eps=1e-3
+    )
+
+
+def inputs(seed, device):
+    generator = torch.Generator().manual_seed(seed)
+    offsets = torch.nn.functional.pad(torch.randint(0, 5, (12,), generator=generator).cumsum(0), (1, 0))
+    ids = torch.randint(0, models.ROWS, (int(offsets[-1]),), generator=generator)
+    if seed == 5:  # the module's default is to repair both
+        ids[0], offsets[-1] = models.ROWS, offsets[-1] - 1
+    return ids.to(device, torch.int32), offsets.to(device, torch.int32), None, None
+
+
+def test_a_replay_follows_the_modules_rate_and_its_bounds_check(device, graphs):
+    ours, eager = (models.Model(tables_on(each)).to(each) for each in (device, torch.device("cpu")))
+    for mine, theirs in zip(ours.tables.split_embedding_weights(), eager.tables.split_embedding_weights()):
+        mine.copy_(theirs)
+    optimizers = [torch.optim.SGD([model.gain], 0.1) for model in (ours, eager)]
+    step = compilepath.compile_step(ours, optimizers[0], kernels="triton", mode="reduce-overhead")
+    for seed in range(7):
+        for model in (ours, eager):
+            model.tables.set_learning_rate(0.1 + seed // 2 / 10)
+        given = inputs(seed, device)
+        with never_waiting(device if seed > 2 else torch.device("cpu")):
+            output = step(*given)
+        expected = eager(*inputs(seed, "cpu"))
+        optimizers[1].zero_grad()
+        expected[0].backward()
+        optimizers[1].step()
+        torch.testing.assert_close(output, expected, **CLOSE)
+    step.check()
+    states = [(each.tables.split_embedding_weights(), each.tables.split_optimizer_states()) for each in (ours, eager)]
+    torch.testing.assert_close(*states, **CLOSE)
+    assert graphs == {"recorded": 1, "replayed": 4}
