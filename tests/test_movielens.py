@@ -97,12 +97,14 @@ def test_auc_counts_a_tie_as_half():
 
 
 @pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
-def test_eager_and_compiled_learn_the_same(tmp_path, capsys):
+@pytest.mark.parametrize(("options", "graphs"), [((), 1), (("--sharded", "--pipeline"), 3)], ids=["step", "sharded"])
+def test_eager_and_compiled_learn_the_same(options, graphs, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     made_up_ratings().to_csv(tmp_path / "u.data", sep="\t", header=False, index=False)
-    run_script("examples/movielens/train.py", tmp_path, "--epochs", 5, "--visits", 16)
+    run_script("examples/movielens/train.py", tmp_path, "--epochs", 5, "--visits", 16, *options)
     popularity, eager, compiled = map(float, re.findall(r"AUC ([\d.]*\d)", capsys.readouterr().out))
     assert popularity < 0.6 and eager > 0.9 and compiled == pytest.approx(eager, abs=0.005)
-    assert graphs_compiled() == 1
+    assert graphs_compiled() == graphs
 
 
 @pytest.mark.parametrize(("name", "message"), [("absent", "No such file"), ("ratings.csv", "too few"), ("", "holds 2")])

@@ -1,5 +1,9 @@
 """`CompiledAutogradPipeline` on one process."""
 
+import copy
+import pickle
+import signal
+
 import pytest
 import torch
 from support import CLOSE, Ranker, batch, graphs_compiled, in_backward, loop_step, training_state
@@ -110,6 +114,60 @@ def test_a_custom_forward_with_several_losses_that_leaves_batches_for_the_next_e
     twins.expect(map(batch, range(4, 7)), [2, 3, 4])
     twins.pipeline.reset()
     twins.expect(map(batch, range(10, 13)), [10])
+
+
+class Refilling:
+    """As a loader with persistent workers, it is its own iterator in every epoch. It also has one set of buffers."""
+
+    def __init__(self):
+        self._buffers = batch(0, 6)
+        self._ids = torch.zeros(100, dtype=torch.int64)
+
+    def epoch(self, seeds):
+        self._seeds = iter(seeds)
+        return self
+
+    def __next__(self):
+        (dense, features, labels), buffers = batch(next(self._seeds), 6), self._buffers
+        buffers.dense.numpy()[:], buffers.labels.numpy()[:] = dense, labels
+        buffers.features._lengths.copy_(features.lengths())
+        buffers.features._values = self._ids[: len(features.values())].copy_(features.values())
+        return buffers
+
+
+def test_one_iterator_with_one_set_of_buffers_serves_every_epoch_and_interrupts_lose_nothing():
+    twins, loader = Twins(), Refilling()
+    pipeline = twins.pipeline
+    for seeds in ([0, 1, 2, 3], [4], [5, 6]):
+        twins.expect(loader.epoch(seeds), seeds, samples=6)
+        twins.expect_end(loader)
+    pipeline.fill_pipeline(loader.epoch([7, 8]))
+    assert torch.equal(pipeline.batches[1].dense, batch(8, 6).dense)
+    pipeline.reset()
+
+    def seeds():
+        for seed in range(5):
+            if seed in (0, 3):
+                signal.raise_signal(signal.SIGINT)
+            yield seed
+
+    loader.epoch(seeds())
+    for first, end in ((0, 1), (1, 5)):
+        with pytest.raises(KeyboardInterrupt):
+            pipeline.progress(loader)
+        twins.expect(loader, range(first, end), samples=6)
+    twins.expect_end(loader)
+
+
+def test_what_torchrecs_loops_read_is_there_and_the_rest_is_refused():
+    model, optimizer = build()
+    pipeline = compilepath.CompiledAutogradPipeline(model, optimizer, "cpu")
+    assert (pipeline._model, pipeline._optimizer, pipeline._device) == (model, optimizer, torch.device("cpu"))
+    with pytest.raises(AttributeError, match="stages are not TrainPipelineSparseDist's"):
+        pipeline.register_backward_hook(None, None)
+    for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
+        with pytest.raises(TypeError, match="cannot be copied or pickled"):
+            duplicate(pipeline)
 
 
 def test_an_unknown_argument_is_refused():

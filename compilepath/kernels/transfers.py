@@ -67,6 +67,10 @@ def keep(sent: _Kept) -> _Kept:
     return sent
 
 
+def is_recording() -> bool:
+    return isinstance(_observer.get(), Constants)
+
+
 @contextmanager
 def constants_in(observer: list[Tensor] | Constants) -> Iterator[None]:
     """A list only notes them."""

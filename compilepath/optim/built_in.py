@@ -16,11 +16,13 @@ class BuiltInUpdate:
         self._target, self._rate, self._epsilon = target, rate, epsilon
         self._upload = Upload(torch.float32)
 
-    def prepare(self) -> Tensor:
+    def prepare(self) -> None:
         """Uploads the rate if it has changed. A replay runs this alone."""
         coefficients = [self._rate.item(), self._epsilon, 0.0, 0.0, 1.0]
-        return self._upload.put([coefficients], None, self._target.destination.device)
+        self._upload.put([coefficients], None, self._target.destination.device)
 
     def __call__(self, tables: TableSet, call: Call, sound: Tensor | None) -> None:
         groups = tables.plans.get((self,)) or tables.remember((self,), group_targets([tables], [self._target]))
-        tables.kernels.merge(transfers.keep(groups), [call], Step(self.prepare(), None, sound))
+        if not transfers.is_recording():
+            self.prepare()
+        tables.kernels.merge(transfers.keep(groups), [call], Step(self._upload.tensor, None, sound))

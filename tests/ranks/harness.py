@@ -111,8 +111,9 @@ def shard(model, plans, device=CPU, **sharder_options):
         _attach_optimizers(collection, specs)
         sharder = sharders[isinstance(collection, EmbeddingCollection)]
         places = {name: spec.place for name, spec in specs.items()}
+        per_host = ranks if device == CPU else 1  # so that every rank has the first GPU
         plan[path] = sharding_plan.construct_module_sharding_plan(
-            collection, places, sharder, ranks, ranks, device.type
+            collection, places, sharder, per_host, ranks, device.type
         )
     sharded = DistributedModelParallel(model, device=device, plan=ShardingPlan(plan), sharders=sharders)
     for name, value in sharded.state_dict().items():
