@@ -29,7 +29,7 @@ def shard(model: nn.Module, device: torch.device, adagrad: dict[str, float]) -> 
     """One table to each rank in turn, with the model's weights, and Adagrad in their backward pass."""
     ranks, sharder = dist.get_world_size(), EmbeddingBagCollectionSharder()
     whole = {name: weight.clone() for name, weight in model.state_dict().items()}
-    _apply_optimizer_in_backward(torch.optim.Adagrad, model.tables.parameters(), adagrad)
+    _apply_optimizer_in_backward(torch.optim.Adagrad, model.tables.parameters(), dict(adagrad))  # TorchRec adds to it
     places = {name: table_wise(rank=index % ranks) for index, name in enumerate(model.tables.embedding_bags)}
     plan = construct_module_sharding_plan(model.tables, places, sharder, get_local_size(ranks), ranks, device.type)
     sharded = DistributedModelParallel(model, device=device, plan=ShardingPlan({"tables": plan}), sharders=[sharder])
