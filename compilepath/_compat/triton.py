@@ -17,8 +17,10 @@ _Interpreted = require("triton.runtime.interpreter:InterpretedFunction")
 _interpreted = functools.cache(_Interpreted)
 _interpreting = threading.Lock()  # the interpreter patches Triton's language for as long as it runs
 
-# Which products the compiler fuses with their sums could differ between tiles, and the results with it.
-OPTIONS = {"enable_fp_fusion": False}
+OPTIONS = {
+    "enable_fp_fusion": False,  # which products are fused could differ between tiles, and the results with it
+    "maxnreg": 96,  # given no limit, ptxas picks one of its own and may spill to meet it
+}
 
 
 def run_kernel(

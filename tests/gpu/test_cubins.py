@@ -93,11 +93,11 @@ CASES = [
     (80, Action.POOL, torch.bfloat16, 128),
     (90, Action.POOL, torch.float32, 64),
     (90, Action.SPARSE_ADAM, torch.bfloat16, 128),
-    (80, Action.SPARSE_ADAM, torch.float32, 13),
+    (80, Action.SPARSE_ADAM, torch.float32, 127),
     (80, Action.ROWWISE_ADAGRAD, torch.float32, 128),
     (90, Action.WEIGHT_GRADIENT, torch.float16, 16),
 ]
-if os.environ.get("COMPILEPATH_ALL_CUBINS"):
+if os.environ.get("COMPILEPATH_ALL_CUBINS"):  # too slow for every run
     CASES = [
         (architecture, action, dtype, width)
         for architecture in (80, 90)
@@ -123,6 +123,11 @@ def test_every_tile_is_lean_and_moves_whole_vectors(compiled, tmp_path, architec
         orders.add(tuple(each for kernel in kernels.values() for each in reductions_over_rows(kernel)))
     assert len(orders) == 1, "the tile decides the order of a sum"
     assert orders != {()} or action not in (Action.ROWWISE_ADAGRAD, Action.WEIGHT_GRADIENT) or width == 1
+
+
+def test_a_table_at_an_odd_address_spills_nothing(compiled, tmp_path):
+    variant = variant_of(Action.SPARSE_ADAM, torch.bfloat16, 128, full=False)._replace(alignment=2)
+    assert not resources(compiled(80, launches_of(untuned(variant)))["merge"], tmp_path)[1]
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

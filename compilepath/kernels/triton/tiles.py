@@ -29,7 +29,8 @@ class Build(NamedTuple):
     @property
     def rows(self) -> int:
         side_by_side = _WARP * self.warps * _vector(self.variant) // _lanes(self.variant)
-        return max(1, side_by_side) * self.tile.rows_per_thread
+        # The compiler makes a scalar of a single row's address, and then fails on its alignment hint.
+        return max(2, max(1, side_by_side) * self.tile.rows_per_thread)
 
     def constants(self) -> dict[str, int]:
         variant = self.variant
@@ -45,10 +46,11 @@ class Build(NamedTuple):
 
 
 def candidates(variant: Variant) -> tuple[Tile, ...]:
-    """The first is for devices on which nothing can be timed."""
+    """The first is for devices on which nothing can be timed. With more rows, a thread would run out of registers."""
     if variant.action == Action.POOL:
-        return Tile(2, 2), Tile(1, 4), Tile(4 if _vector(variant) <= 4 else 2, 1)  # more would take too many registers
-    return Tile(2, 1), Tile(1, 2), Tile(1, 4)
+        return Tile(2, 2), Tile(1, 4), Tile(4 if _vector(variant) <= 4 else 2, 1)
+    moves_rows_in_pieces = variant.alignment < _vector(variant) * variant.table_type.itemsize
+    return Tile(1 if moves_rows_in_pieces else 2, 1), Tile(1, 2), Tile(1, 4)
 
 
 def untuned(variant: Variant) -> Build:
