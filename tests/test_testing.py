@@ -11,7 +11,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     EmbeddingLocation,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from support import Ranker, bag_tables, batch, in_backward, jagged, training_state
+from support import Ranker, bag_tables, batch, in_backward, jagged, loop_step, training_state
 from torch import nn
 from torchrec import KeyedJaggedTensor
 from torchrec.modules.feature_processor_ import PositionWeightedModule
@@ -23,6 +23,7 @@ from compilepath.testing import (
     assert_matches_eager,
     assert_no_recompiles,
     assert_one_graph,
+    assertions,
     awkward_batches,
 )
 
@@ -83,6 +84,48 @@ def test_matches_eager_names_what_differs():
     with pytest.raises(AssertionError, match=r"the loss on batch 1 differs"):
         assert_matches_eager(model, [torch.ones(4)] * 2)
     assert model.weight == 1
+
+
+class Attention(nn.Module):
+    """The key's bias, and every bias before BatchNorm, has a gradient of rounding alone, which Adam magnifies."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.attention = nn.Embedding(30, 8), nn.MultiheadAttention(8, 2, batch_first=True)
+        self.head = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
+
+    def forward(self, ids, labels):
+        rows = self.table(ids)
+        return nn.functional.mse_loss(self.head(self.attention(rows, rows, rows)[0].mean(1))[:, 0], labels)
+
+
+def histories():
+    return [(torch.randint(30, (samples, 5)), torch.randn(samples)) for samples in (16, 23, 19)]
+
+
+def test_matches_eager_takes_magnified_rounding_for_what_it_is():
+    model = Attention()
+    assert_matches_eager(model, histories(), torch.optim.Adam(model.parameters(), lr=0.01))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("name", ["table.weight", "attention.in_proj_bias", "head.3.bias"])
+def test_matches_eager_finds_an_update_that_is_three_percent_off(monkeypatch, name, kind):
+    def faulty_step(model, optimizers, **options):
+        def step(*arguments):
+            before = model.get_parameter(name).detach().clone()
+            loss = loop_step(model, optimizers, *arguments)
+            model.get_parameter(name).data.lerp_(before, 0.03)
+            return loss
+
+        return step
+
+    monkeypatch.setattr(assertions, "compile_step", faulty_step)
+    monkeypatch.setattr(assertions, "explain", lambda *args, **kwargs: "")
+    model, batches = Attention(), histories()
+    with pytest.raises(AssertionError, match=f"'{name}' differs"):
+        assert_matches_eager(model, batches[:1], kind(model.parameters(), lr=1e-3))
+    assert_matches_eager(model, batches[:1], kind(model.parameters(), lr=1e-3), rtol=0, atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:compilepath. the program rejects")

@@ -3,7 +3,7 @@
 import copy
 import random
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,10 +26,13 @@ from compilepath.export.outputs import plain_output
 from compilepath.export.replica import unwrap
 from compilepath.graph.gradients import loss_in
 from compilepath.step import compile_step, listed
+from compilepath.testing import noise
 from compilepath.testing.awkward import derive
 from compilepath.wrapper import compile
 
 LossFn = Callable[..., Any] | None
+# Adam turns noise into a step of either sign. All these runs take eager's sign by chance once in 4,096 times.
+_MOST_JITTERED_RUNS = 12
 
 
 def assert_one_graph(
@@ -74,12 +77,14 @@ def assert_matches_eager(
     *,
     loss_fn: LossFn = None,
     kernels: str = "auto",
-    rtol: float = 1e-3,
-    atol: float = 1e-4,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> None:
     """`compile_step` gives eager's loss on each batch, and ends with its weights, buffers and optimizer state.
 
-    Without `optimizer`, plain SGD trains the parameters that have no in-backward optimizer.
+    Without `optimizer`, plain SGD trains the parameters that have no in-backward optimizer. A difference passes
+    if eager's own rounding makes ones like it, or within `rtol` (1e-3) and `atol` (1e-4). If neither of those is
+    given, it must also be within 1% of the tensor's update.
     """
     __tracebackhide__ = True
     if optimizer is None:
@@ -99,23 +104,41 @@ def assert_matches_eager(
             each.step()
         return output
 
-    def train(step: Callable[..., Any]) -> dict[str, Any]:
-        results: dict[str, Any] = {}
+    def train(step: Callable[..., Any]) -> noise.Run:
+        before, results = _training_state(target, optimizers), {}
         for number, (name, arguments) in enumerate(zip(case.names, case.calls)):
             torch.manual_seed(number)
             random.seed(number)
             results[f"the loss on {name}"] = loss_in(step(*copied(arguments))).detach().clone()  # type: ignore[union-attr]
-        return results | _training_state(target, optimizers)
+        return noise.Run(before, results | _training_state(target, optimizers))
 
-    with restored(target.owner, optimizers):
+    with restored(target.owner, optimizers), noise.Precision() as precision:
         expected = train(eager_step)
-    if not all(loss.isfinite() for loss in list(expected.values())[: len(case.calls)]):
+    if not all(loss.isfinite() for loss in list(expected.after.values())[: len(case.calls)]):
         raise ValueError("the loss is not finite in eager, so there is nothing to compare")
     with restored(target.owner, optimizers), observed(target, kernels):
         actual = train(compile_step(target.model, optimizers, loss_fn=loss_fn, kernels=kernels))
-    for name in {**expected, **actual}:
-        if difference := _difference(actual.get(name), expected.get(name), rtol, atol):
-            case.fail(f"{name} differs from eager's. {difference}")
+    judge = noise.Judge(expected, rtol, atol)
+
+    def differences(names: Iterable[str]) -> dict[str, str]:
+        found = {
+            name: judge.difference(name, actual)
+            if judge.can_compare(name, actual)
+            else _difference(actual.after.get(name), expected.after.get(name), judge.rtol, judge.atol)
+            for name in names
+        }
+        return {name: difference for name, difference in found.items() if difference}
+
+    unexplained = differences({**expected.after, **actual.after})
+    for seed in range(_MOST_JITTERED_RUNS):
+        if not unexplained:
+            return
+        with restored(target.owner, optimizers):
+            noise.jitter(target.owner.parameters(), precision.epsilon, seed)
+            judge.observe(train(eager_step), unexplained)
+        unexplained = differences(unexplained)
+    for name, difference in unexplained.items():
+        case.fail(f"{name} differs from eager's. {difference}")
 
 
 def assert_export_round_trips(

@@ -1,0 +1,110 @@
+"""Tells a fault from rounding, by how far eager's own results move when its weights move by a few roundings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# A difference may be this many times the largest that eager has shown.
+_MARGIN = 4
+# Without tolerances from the user, a tensor's error must also be small beside what training did to it.
+_SHARE_OF_UPDATE = 0.01
+_NEGLIGIBLE = 1e-7
+_DEFAULT_RTOL, _DEFAULT_ATOL = 1e-3, 1e-4
+
+
+class Run(NamedTuple):
+    """By name. What training creates, such as a loss or an optimizer's state, has no entry in `before`."""
+
+    before: Mapping[str, Any]
+    after: Mapping[str, Any]
+
+    def change(self, name: str) -> Tensor:
+        before, after = self.before.get(name), _numbers(self.after[name])
+        return after - _numbers(before) if is_inexact(before) and before.shape == after.shape else after
+
+
+def is_inexact(value: Any) -> Any:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _numbers(tensor: Any) -> Tensor:
+    return tensor.detach().to_dense().to("cpu", torch.float64)
+
+
+class Precision(TorchFunctionMode):
+    """Finds the coarsest type that a model computes in, which under autocast is not that of its weights."""
+
+    epsilon = 0.0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if is_inexact(result):
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
+        return result
+
+
+def jitter(parameters: Iterable[Tensor], epsilon: float, seed: int) -> None:
+    """Enough to change every later rounding, and in float32 to flip the ReLUs that another order of sums could."""
+    size, generator = max(epsilon / 2, min(8 * epsilon, 1e-6)), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in filter(is_inexact, parameters):
+            noise = torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter.device)
+            parameter.add_(parameter * noise * size)
+
+
+class Judge:
+    """Compares floating-point results with `expected`. Each jittered run that it is shown can only widen its limits."""
+
+    def __init__(self, expected: Run, rtol: float | None, atol: float | None) -> None:
+        self._expected, self._judges_updates = expected, rtol is None and atol is None
+        self.rtol, self.atol = _DEFAULT_RTOL if rtol is None else rtol, _DEFAULT_ATOL if atol is None else atol
+        self._noise: dict[str, Tensor] = {}
+
+    def observe(self, jittered: Run, names: Iterable[str]) -> None:
+        for name in names:
+            if self.can_compare(name, jittered):
+                moved = (jittered.change(name) - self._expected.change(name)).abs().nan_to_num(0, 0).flatten()
+                self._noise[name] = torch.maximum(moved, self._noise.get(name, moved))
+
+    def can_compare(self, name: str, run: Run) -> bool:
+        ours, theirs = run.after.get(name), self._expected.after.get(name)
+        return is_inexact(ours) and is_inexact(theirs) and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+
+    def difference(self, name: str, actual: Run) -> str:
+        """Empty if rounding explains it."""
+        ours, theirs = (_numbers(run.after[name]).flatten() for run in (actual, self._expected))
+        finite = ours.isfinite() & theirs.isfinite()
+        if not torch.allclose(ours[~finite], theirs[~finite], equal_nan=True):
+            return "They have NaN or infinity in different places."
+        if not finite.any():
+            return ""
+        errors, values = (ours - theirs)[finite].abs(), theirs[finite].abs()
+        noise = self._noise.get(name, torch.zeros_like(theirs))[finite]
+        # Half-precision results differ by their last bit wherever the order of a sum does.
+        rounding = 2 * torch.finfo(actual.after[name].dtype).eps
+        if _unexplained(errors - self.atol - max(self.rtol, rounding) * values, noise).any():
+            return f"They are up to {errors.max():.3g} apart, where eager's own rounding reaches {noise.max():.3g}."
+        update = self._expected.change(name).flatten()[finite].nan_to_num(0, 0, 0).norm()
+        error = _unexplained(errors - _NEGLIGIBLE - rounding * values, noise).norm()
+        if self._judges_updates and error > _SHARE_OF_UPDATE * update:
+            return (
+                f"They are {errors.norm():.3g} apart in norm, where training changes it by {update:.3g} "
+                f"and eager's own rounding by {noise.norm():.3g}."
+            )
+        return ""
+
+
+def _unexplained(errors: Tensor, noise: Tensor) -> Tensor:
+    """What is left of the errors, largest first, beyond noise of the same rank.
+
+    Which element rounding strikes is chance, so ranks are compared and not places. Noise in a part of a tensor, such
+    as the key bias of an attention layer, excuses errors in only as many elements, and two more.
+    """
+    errors = errors[errors > 0].sort(descending=True).values
+    ranks = (torch.arange(len(errors), device="cpu") - 2).clamp(min=0)
+    return (errors - _MARGIN * noise.sort(descending=True).values[ranks]).clamp(min=0)
