@@ -1,11 +1,13 @@
 """The export's inputs, its refusals, and what it leaves alone."""
 
+import collections
 import copy
 import dataclasses
 import gc
 import json
 import subprocess
 import sys
+import types
 import weakref
 from typing import NamedTuple
 
@@ -293,3 +295,81 @@ args = torch.tensor([1, 8, 2]), torch.tensor([0, 2, 3])
 torch.testing.assert_close(program(*args), tables(*args))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+class Plain:
+    def __init__(self, **members):
+        vars(self).update(members)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    x: torch.Tensor
+    scale: float
+    count: int
+    names: list
+
+
+class Named(NamedTuple):
+    x: torch.Tensor
+    scale: float
+    count: int
+    names: list
+
+
+def rows(kind, size, scale=2.0):
+    return kind(x=torch.ones(size), scale=scale, count=size, names=[f"user {n}" for n in range(size)])
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted, Named, types.SimpleNamespace, dict, collections.OrderedDict])
+def test_only_the_constants_that_the_model_reads_must_stay(kind):
+    def run(net, given):
+        assert isinstance(given, kind)
+        return given["x"] * given.get("scale") if isinstance(given, dict) else given.x * given.scale
+
+    exported = export(Net(run), (rows(kind, 4),))
+    assert exported.program.module()(*exported.flatten(rows(kind, 3))).tolist() == [2, 2, 2]
+    with pytest.raises(InvalidBatchError, match=r"scale was exported as the constant 2\.0"):
+        exported.flatten(rows(kind, 3, 3.0))
+
+
+class Counted(Plain):
+    def __len__(self):
+        return self.count
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [
+        (Counted, len),
+        (Plain, lambda given: vars(given)["count"]),
+        (Plain, lambda given: copy.copy(given).count),
+        (Plain, lambda given: given.count if type(given) is Plain else 1),
+        (Slotted, lambda given: dataclasses.replace(given, scale=1).count),
+        (Named, lambda given: given[2]),
+        (Named, lambda given: [*given][2]),
+        (dict, lambda given: {**given}["count"]),
+        (dict, lambda given: list(given.values())[2]),
+        (dict, lambda given: given.pop("count")),
+        (dict, lambda given: torch.utils._pytree.tree_leaves(given)[2]),
+    ],
+)
+def test_a_constant_that_is_read_indirectly_must_stay(kind, read):
+    model = Net(lambda net, given: (given["x"] if kind is dict else given.x) * read(given))
+    with pytest.raises(InvalidBatchError, match="count was exported as the constant 4"):
+        export(model, (rows(kind, 4),)).flatten(rows(kind, 3))
+
+
+def test_flatten_refuses_sizes_that_wrap_around():
+    top, example = 2**63 - 1, jagged(3, variable=True, inverse=False)
+    values, lengths, counts = example.values(), example.lengths(), example.stride_per_key()
+    strides = [[count, 0, 0] for count in counts]
+    exported = export(
+        Net(lambda net, f: f["b"].values()), (KeyedJaggedTensor(KEYS, values, None, lengths, None, None, strides),)
+    )
+    wrapping = torch.tensor([[top, top, counts[0] + 2], *strides[1:]])
+    with pytest.raises(InvalidBatchError, match="batch size"):
+        exported.flatten(KeyedJaggedTensor(KEYS[::-1], values, lengths=lengths, stride_per_key_per_rank=wrapping))
+    offsets = example.offsets().long().index_put((torch.tensor([1, 2]),), torch.tensor([top, -2]))
+    with pytest.raises(InvalidBatchError, match="offsets"):
+        exported.flatten(KeyedJaggedTensor(KEYS, values, offsets=offsets, stride_per_key_per_rank=strides))

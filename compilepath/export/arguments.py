@@ -7,6 +7,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from compilepath.adapters.export import Adapters
 from compilepath.adapters.export.errors import ExportError
 from compilepath.adapters.export.forms import Field, Form
 from compilepath.errors import InvalidBatchError
+from compilepath.export.reads import recording
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 
@@ -29,6 +31,7 @@ class Arguments:
         owner = getattr(model, "__self__", model)
         self._adapters, self._modules = adapters, list(owner.modules()) if isinstance(owner, nn.Module) else []
         self._names, self._positional = _parameter_names(model, len(args)), len(args)
+        self._with_constants: list[_ContainerForm] = []
         self._forms = {name: self._describe(name, value) for name, value in self._by_name(args, kwargs).items()}
         del self._modules  # the result must not keep the model's tables alive
         self.fields = _with_identifiers([field for form in self._forms.values() for field in form.fields])
@@ -44,6 +47,23 @@ class Arguments:
         remaining = iter(tensors)
         values = [(name, form.rebuild(remaining)) for name, form in self._forms.items()]
         return [value for _, value in values[: self._positional]], dict(values[self._positional :])
+
+    @contextmanager
+    def ignoring_unread(self) -> Iterator[None]:
+        """Around a trace. If it succeeds, `flatten` stops checking the constant members that it did not read."""
+        for form in self._with_constants:
+            form.read = set()
+        try:
+            yield
+            for form in self._with_constants:
+                form.ignored = {key for key, member in form.forms.items() if not member.fields} - (form.read or set())
+        finally:
+            for form in self._with_constants:
+                form.read = None
+
+    @property
+    def has_constant_members(self) -> bool:
+        return bool(self._with_constants)
 
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self._names, args)), **kwargs}
@@ -61,7 +81,11 @@ class Arguments:
             raise ExportError(f"argument {name} is a {type(value).__name__}, which cannot be turned into dense tensors")
         labels = getattr(value, "_fields", members) if isinstance(value, tuple) else members
         forms = {key: self._describe(f"{name}_{label}", members[key]) for key, label in zip(members, labels)}
-        return _ContainerForm(name, value, forms)
+        container = _ContainerForm(name, value, forms)
+        named = hasattr(value, "_fields") or not isinstance(value, list | tuple)  # unpacking the others reads them all
+        if named and not all(form.fields for form in forms.values()):
+            self._with_constants.append(container)
+        return container
 
 
 class _TensorForm:
@@ -97,15 +121,19 @@ class _ContainerForm:
         self.name, self.forms = name, forms
         self.fields = [field for form in forms.values() for field in form.fields]
         self.shell = refilled(example, dict.fromkeys(forms))
+        self.ignored: set[Any] = set()
+        self.read: set[Any] | None = None  # a set while a trace records what the model reads
 
     def flatten(self, value: Any) -> list[Any]:
         members = members_of(value)
         if members is None or members.keys() != self.forms.keys():
             raise InvalidBatchError(f"{self.name} must be a {type(self.shell).__name__} with {list(self.forms)}")
-        return [tensor for key, form in self.forms.items() for tensor in form.flatten(members[key])]
+        checked = {key: form for key, form in self.forms.items() if key not in self.ignored}
+        return [tensor for key, form in checked.items() for tensor in form.flatten(members[key])]
 
     def rebuild(self, tensors: Iterator[Tensor]) -> Any:
-        return refilled(self.shell, {key: form.rebuild(tensors) for key, form in self.forms.items()})
+        members = {key: form.rebuild(tensors) for key, form in self.forms.items()}
+        return refilled(self.shell, members) if self.read is None else recording(self.shell, members, self.read)
 
 
 def members_of(value: Any) -> dict[Any, Any] | None:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
             failure = error  # the last attempt is the closest to the example, so its error is the clearest
             continue
         graph.refuse_foreign_operators(program)
+        if arguments.has_constant_members:
+            _ignore_unread_members(flat_model, attempt, arguments, program)
         graph.own_constants(program)
         compat.spread_messages(program)
         program.example_inputs = tuple(tensor.clone() for tensor in example), {}
@@ -57,6 +60,17 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
 def _trace(flat_model: nn.Module, attempt: sizes.Attempt) -> ExportedProgram:
     with torch.inference_mode(False), torch.no_grad(), compat.sizes_from_zero():
         return torch.export.export(flat_model, attempt.tensors, dynamic_shapes=attempt.dynamic_shapes, strict=False)
+
+
+def _ignore_unread_members(
+    flat_model: nn.Module, attempt: sizes.Attempt, arguments: Arguments, program: ExportedProgram
+) -> None:
+    """Traces again with stand-ins that record reads. If the model treats those differently, every constant is kept."""
+    with suppress(Exception), arguments.ignoring_unread():
+        again = _trace(flat_model, attempt)
+        if again.graph_module.code != program.graph_module.code:
+            raise ExportError("the model tells the stand-ins from its batch")
+        torch.testing.assert_close(again.constants, program.constants, rtol=0, atol=0, equal_nan=True)
 
 
 def _flat_model(replica: Any, arguments: Arguments, known: adapters.Adapters) -> nn.Module:
