@@ -8,8 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from export_models import AWKWARD, ROWS, Net, bag_config, bags, jagged, sequences
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    EmbeddingLocation,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, PoolingType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, KeyedJaggedTensor, PoolingType
 
 from compilepath import export
 from compilepath._compat import export as compat
@@ -98,3 +103,56 @@ def test_sequences_plain_embeddings_and_dense_layers(tmp_path):
     serve(tmp_path, model, exported, arguments, [spoiled(flat, 0, ROWS), spoiled(flat, 2, ROWS), too_long, too_few])
     fused = [f"compilepath_dense::{name}(" in packaged_code(tmp_path) for name in ("linear<0>", "linear<1>", "pairs")]
     assert fused == [dense.is_served()] * 3
+
+
+def wrapping(flat, position):
+    """Extreme integers in one input, among them ones whose sum or differences wrap around to look right."""
+    tensor = flat[position]
+    top, first = torch.iinfo(tensor.dtype).max, tensor.flatten()[:3].tolist()
+    changes = [[top], [-top - 1], [top // 2**20], [top, top, sum(first) + 2], [first[0], top // 4 * 3, -top // 4 * 3]]
+    for values in (*changes, [-top - 1, -top - 1, sum(first)]):
+        changed = tensor.clone()
+        changed.view(-1)[: len(values)] = torch.tensor(values)
+        yield (*flat[:position], changed, *flat[position + 1 :])
+
+
+def test_no_integers_get_past_the_checks_or_end_the_process(tmp_path):
+    def arguments(samples, longest):
+        fixed, variable = jagged(samples, longest), jagged(samples, longest, variable=True)
+        counts = [[count // 2, 0, count - count // 2] for count in variable.stride_per_key()]
+        keyed = KeyedJaggedTensor(
+            variable.keys(),
+            variable.values(),
+            lengths=variable.lengths().long(),
+            stride_per_key_per_rank=counts,
+            inverse_indices=variable.inverse_indices(),
+        )
+        single = JaggedTensor(fixed.values(), lengths=fixed.lengths().long())
+        plain = [fixed.values(), fixed.offsets().long(), fixed.offsets().long()[:-1]]
+        return keyed, single, *plain, variable.values(), variable.offsets().long(), counts
+
+    def run(net, keyed, single, ids, offsets, starts, *of_fbgemm):
+        padded = single.to_padded_dense(), JaggedTensor(keyed.values(), lengths=keyed.lengths()).to_padded_dense()
+        flat = net.fused(*of_fbgemm[:2], batch_size_per_feature_per_rank=of_fbgemm[2])
+        return (
+            net.tables(keyed),
+            *padded,
+            net.rows(single.values()),
+            net.last(ids, offsets),
+            net.most(ids, starts),
+            flat,
+        )
+
+    specs = [(ROWS, dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for dim in (4, 8)]
+    model = Net(
+        run,
+        tables=bags(),
+        rows=nn.Embedding(ROWS, 4),
+        last=nn.EmbeddingBag(ROWS, 4, include_last_offset=True),
+        most=nn.EmbeddingBag(ROWS, 4, mode="max"),
+        fused=SplitTableBatchedEmbeddingBagsCodegen(specs, [0, 0, 1]),
+    )
+    exported = export(model, arguments(30, 9))
+    flat = exported.flatten(*arguments(700, 9))
+    late = (*flat[:8], flat[8].clamp(min=1), *flat[9:])
+    serve(tmp_path, model, exported, arguments, [late, *(bad for i in range(len(flat)) for bad in wrapping(flat, i))])

@@ -82,7 +82,7 @@ def _1d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: Size, pad
 
 
 def _dense_to_jagged(dense: Tensor, x_offsets: Any, total_L: Size = None) -> tuple[Tensor, Any]:
-    lengths = differences(_only(x_offsets))
+    lengths = differences(_only(x_offsets).long())
     segments = Segments(lengths, size_from(lengths.sum()) if total_L is None else total_L, 1)
     places, width = segments.places(), dense.size(1)
     rows = torch.cat([dense.flatten(0, 1), dense.new_zeros((1, *dense.shape[2:]))])

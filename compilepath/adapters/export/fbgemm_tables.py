@@ -17,7 +17,7 @@ from compilepath.adapters.export.counts import Counts, as_tensor
 from compilepath.adapters.export.errors import ExportError
 from compilepath.adapters.export.forms import Field, Form
 from compilepath.adapters.export.scope import Patch, forbid
-from compilepath.adapters.export.segments import Segments, differences
+from compilepath.adapters.export.segments import Segments, bounded_strides, differences
 from compilepath.adapters.export.tables import PackedTables, Read
 
 _CLASSES = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
@@ -61,16 +61,17 @@ def _forward(
         if value is not None:
             raise ExportError(f"{type(module).__name__} cannot be exported with the argument {name}")
     counts = None if batch_size_per_feature_per_rank is None else as_tensor(batch_size_per_feature_per_rank)
-    counts = None if counts is None else counts.to(indices.device, torch.int64)
+    counts = None if counts is None else bounded_strides(counts.to(indices.device), offsets.size(0) - 1)
     forbid(offsets[0] != 0, "offsets do not begin at zero")
     reads = [Read(key, table) for key, table in enumerate(tables.feature_tables)]
-    segments = Segments(differences(offsets), indices.size(0), len(reads), None if counts is None else counts.sum(1))
+    segments = Segments(
+        differences(offsets.long()), indices.size(0), len(reads), None if counts is None else counts.sum(1)
+    )
     if module.pooling_mode == PoolingMode.NONE:
         output = tables.look_up(tables.feature_tables, segments, indices)
     elif counts is None:
         output = tables.pool(reads, segments, indices, per_sample_weights, None)
     else:
-        forbid(counts < 0, "a batch size is negative")
         output = tables.pool_flat(reads, segments, indices, per_sample_weights, counts)
     dtype = SparseType.from_int(module.output_dtype).as_dtype()
     if not dtype.is_floating_point:

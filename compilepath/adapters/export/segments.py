@@ -67,10 +67,18 @@ def padded(values: Tensor, firsts: Tensor, ends: Tensor, width: Size, padding: f
 
 def _boundaries(counts: Tensor, total: Size, fault: str | None) -> Tensor:
     """Never falls, and runs from 0 to `total`."""
+    bounded = counts.long().clamp(0, total)  # so that no sum wraps around to the right total
     if fault:
-        forbid((counts < 0).any() | (counts.sum() != total), fault)
-    sums = running_total(counts.long().clamp(0, total)).clamp(max=total)
+        forbid((bounded != counts).any() | (bounded.sum() != total), fault)
+    sums = running_total(bounded).clamp(max=total)
     return torch.where(count_to(sums.size(0), sums) == counts.size(0), total, sums)
+
+
+def bounded_strides(strides: Tensor, bags: Size) -> Tensor:
+    """Bag counts by key and rank, safe to sum and to take as sizes."""
+    bounded = strides.long().clamp(0, bags)
+    forbid(bounded != strides, "a batch size is negative, or larger than the number of lengths")
+    return bounded
 
 
 class Segments:
@@ -94,6 +102,10 @@ class Segments:
         """[bags + 1]: where each bag begins among the ids."""
         fault = None if self._checked else "lengths are negative or do not sum to the number of ids"
         return _boundaries(self.lengths, self.total, fault)
+
+    def bounded_lengths(self) -> Tensor:
+        """The lengths of a valid batch, and for another, ones that the model can safely take as sizes or indices."""
+        return differences(self.starts).to(self.lengths.dtype)
 
     @cached_property
     def first_bags(self) -> Tensor:

@@ -65,8 +65,10 @@ def _embedding_bag(
     elif offsets is not None:
         # Clamping cannot mend offsets that fall, so a faulty set is replaced whole.
         edges = torch.cat([offsets.new_zeros(1), offsets, offsets.new_full((1,), ids.size(0))])
-        faulty = (differences(edges) < 0).any()
-        forbid(faulty, "offsets fall, or point past the ids")
+        bounded = edges.clamp(0, ids.size(0))  # so that no difference wraps around
+        late = (count_to(offsets.size(0), offsets) == 0) & (offsets != 0)
+        faulty = (bounded != edges).any() | (differences(bounded) < 0).any() | late.any()
+        forbid(faulty, "offsets fall, point past the ids, or do not begin at zero")
         offsets = offsets.masked_fill(faulty, 0)
     return functional.embedding_bag(
         ids,

@@ -11,8 +11,8 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 from compilepath.adapters.export import Adapters
 from compilepath.adapters.export.forms import Field, Form
 from compilepath.adapters.export.scope import forbid
-from compilepath.adapters.export.segments import Segments, constant, take
-from compilepath.adapters.export.torchrec_jagged import inverse_of, segments_of
+from compilepath.adapters.export.segments import Segments, bounded_strides, constant, take
+from compilepath.adapters.export.torchrec_jagged import bound_sizes, inverse_of
 from compilepath.errors import InvalidBatchError
 
 
@@ -22,6 +22,8 @@ def _lengths(name: str, jagged: Any) -> Tensor:
         return jagged._lengths.reshape(-1)
     if jagged._offsets.numel() and jagged._offsets[0] != 0:
         raise InvalidBatchError(f"the offsets of {name} do not begin at zero")
+    if (jagged._offsets[1:] < jagged._offsets[:-1]).any():  # their differences could wrap around
+        raise InvalidBatchError(f"the offsets of {name} fall, so some lengths are negative")
     return jagged._offsets.diff()
 
 
@@ -87,7 +89,7 @@ class _JaggedForm:
 
     def rebuild(self, tensors: Iterator[Tensor]) -> Any:
         parts = self._next(tensors)
-        Segments(parts["lengths"], parts["values"].size(0), 1).starts  # noqa: B018 - checks the lengths
+        parts["lengths"] = Segments(parts["lengths"], parts["values"].size(0), 1).bounded_lengths()
         return JaggedTensor(**parts)
 
 
@@ -124,6 +126,8 @@ class _KeyedJaggedForm(_JaggedForm):
             raise InvalidBatchError(f"{lengths.numel()} lengths cannot be shared equally by {len(keys)} keys")
         if strides is not None and (strides.dim() != 2 or len(strides) != len(keys)):
             raise InvalidBatchError(f"stride_per_key_per_rank needs a row for each of {len(keys)} keys")
+        if strides is not None:
+            strides = bounded_strides(strides, lengths.numel())
         if not in_order:
             counts = None if strides is None else strides.sum(1).to(lengths.device)
             part, index = Segments(lengths, len(values), len(keys), counts).select(positions)
@@ -157,7 +161,7 @@ class _KeyedJaggedForm(_JaggedForm):
         if self.inverse_keys is not None:
             parts["inverse_indices"] = (list(self.inverse_keys), next(tensors))
         features = KeyedJaggedTensor(list(self.keys), **parts)
-        segments_of(features).first_ids  # noqa: B018 - checks the batch, whatever the model does with it
+        bound_sizes(features)
         return features
 
 

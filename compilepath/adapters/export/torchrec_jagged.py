@@ -14,7 +14,15 @@ from compilepath.adapters.export import Adapters
 from compilepath.adapters.export.counts import Counts, as_tensor
 from compilepath.adapters.export.fbgemm_operators import regroup
 from compilepath.adapters.export.scope import Patch, active, unchanging
-from compilepath.adapters.export.segments import Segments, constant, count_to, differences, padded, take
+from compilepath.adapters.export.segments import (
+    Segments,
+    bounded_strides,
+    constant,
+    count_to,
+    differences,
+    padded,
+    take,
+)
 
 Original = Callable[..., Any]
 
@@ -27,14 +35,32 @@ def inverse_of(features: Any) -> tuple[list[str], Tensor] | None:
 def segments_of(features: Any) -> Segments:
     """Shared by all batches of the same structure, such as one that a feature processor gave new weights."""
     lengths, strides, total = features.lengths(), features._stride_per_key_per_rank, features._values.size(0)
-    trace = active()
-    key = (id(lengths), id(strides), str(total), len(features._keys))
+    trace, key = active(), _structure(features)
     if key not in trace.cache:
         unchanging(lengths)
-        counts = None if strides is None else strides.sum(1).to(lengths.device)
+        counts = None if strides is None else bounded_strides(strides, lengths.numel()).sum(1).to(lengths.device)
         # The tensors are kept so that their ids stay theirs.
         trace.cache[key] = Segments(lengths.flatten(), total, len(features._keys), counts), lengths, strides
     return trace.cache[key][0]
+
+
+def bound_sizes(features: Any) -> None:
+    """A program rejects a bad batch at its end. Until then, the model must not meet a length of 2**40."""
+    segments, strides = segments_of(features), features._stride_per_key_per_rank
+    segments.first_ids  # noqa: B018 - checks the batch, whatever the model does with it
+    features._lengths = segments.lengths = unchanging(segments.bounded_lengths())
+    if strides is not None:
+        features._stride_per_key_per_rank = bounded_strides(strides, segments.bags).to(strides.dtype)
+    active().cache[_structure(features)] = segments, features._lengths, features._stride_per_key_per_rank
+
+
+def _structure(features: Any) -> tuple[Any, ...]:
+    return (
+        id(features.lengths()),
+        id(features._stride_per_key_per_rank),
+        str(features._values.size(0)),
+        len(features._keys),
+    )
 
 
 def _source(features: Any) -> tuple[Tensor, Tensor | None]:
