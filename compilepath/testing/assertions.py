@@ -32,7 +32,7 @@ from compilepath.wrapper import compile
 
 LossFn = Callable[..., Any] | None
 # Adam turns noise into a step of either sign. All these runs take eager's sign by chance once in 4,096 times.
-_MOST_JITTERED_RUNS = 12
+_JITTERED_RUNS = 12
 
 
 def assert_one_graph(
@@ -129,15 +129,12 @@ def assert_matches_eager(
         }
         return {name: difference for name, difference in found.items() if difference}
 
-    unexplained = differences({**expected.after, **actual.after})
-    for seed in range(_MOST_JITTERED_RUNS):
-        if not unexplained:
-            return
+    differing = differences({**expected.after, **actual.after})
+    for seed in range(_JITTERED_RUNS if differing else 0):
         with restored(target.owner, optimizers):
             noise.jitter(target.owner.parameters(), precision.epsilon, seed)
-            judge.observe(train(eager_step), unexplained)
-        unexplained = differences(unexplained)
-    for name, difference in unexplained.items():
+            judge.observe(train(eager_step), differing)
+    for name, difference in differences(differing).items():
         case.fail(f"{name} differs from eager's. {difference}")
 
 

@@ -57,19 +57,44 @@ def jitter(parameters: Iterable[Tensor], epsilon: float, seed: int) -> None:
             parameter.add_(parameter * noise * size)
 
 
+class _Noise(NamedTuple):
+    """How far each element of a tensor moved in the two runs that moved it most."""
+
+    largest: Tensor
+    second: Tensor
+
+    def with_run(self, moved: Tensor) -> "_Noise":
+        return _Noise(self.largest.maximum(moved), self.second.maximum(self.largest.minimum(moved)))
+
+    def unexplained(self, errors: Tensor) -> Tensor:
+        """What is left of the errors, largest first.
+
+        An element's own noise comes off first. But some noise strikes anywhere, as when a ReLU flips. So what moved in
+        one run alone excuses an error in any element, as does the largest noise in two more.
+        """
+        errors = errors - _MARGIN * self.largest
+        errors = errors[errors > 0].sort(descending=True).values
+        strays = self.largest[self.largest > _MARGIN * self.second].sort(descending=True).values
+        excuses = torch.cat([self.largest.max().repeat(2), strays, torch.zeros_like(errors)])
+        return (errors - _MARGIN * excuses[: len(errors)]).clamp(min=0)
+
+
 class Judge:
-    """Compares floating-point results with `expected`. Each jittered run that it is shown can only widen its limits."""
+    """Compares floating-point results with `expected`. It allows for the noise in the jittered runs it has seen."""
 
     def __init__(self, expected: Run, rtol: float | None, atol: float | None) -> None:
         self._expected, self._judges_updates = expected, rtol is None and atol is None
         self.rtol, self.atol = _DEFAULT_RTOL if rtol is None else rtol, _DEFAULT_ATOL if atol is None else atol
-        self._noise: dict[str, Tensor] = {}
+        self._noise: dict[str, _Noise] = {}
 
     def observe(self, jittered: Run, names: Iterable[str]) -> None:
         for name in names:
             if self.can_compare(name, jittered):
                 moved = (jittered.change(name) - self._expected.change(name)).abs().nan_to_num(0, 0).flatten()
-                self._noise[name] = torch.maximum(moved, self._noise.get(name, moved))
+                self._noise[name] = self._noise_of(name, moved).with_run(moved)
+
+    def _noise_of(self, name: str, like: Tensor) -> _Noise:
+        return self._noise.get(name) or _Noise(torch.zeros_like(like), torch.zeros_like(like))
 
     def can_compare(self, name: str, run: Run) -> bool:
         ours, theirs = run.after.get(name), self._expected.after.get(name)
@@ -84,27 +109,16 @@ class Judge:
         if not finite.any():
             return ""
         errors, values = (ours - theirs)[finite].abs(), theirs[finite].abs()
-        noise = self._noise.get(name, torch.zeros_like(theirs))[finite]
+        noise = _Noise(*(each[finite] for each in self._noise_of(name, theirs)))
         # Half-precision results differ by their last bit wherever the order of a sum does.
         rounding = 2 * torch.finfo(actual.after[name].dtype).eps
-        if _unexplained(errors - self.atol - max(self.rtol, rounding) * values, noise).any():
-            return f"They are up to {errors.max():.3g} apart, where eager's own rounding reaches {noise.max():.3g}."
+        if noise.unexplained(errors - self.atol - max(self.rtol, rounding) * values).any():
+            return f"They are up to {errors.max():.3g} apart, and eager's own runs {noise.largest.max():.3g}."
         update = self._expected.change(name).flatten()[finite].nan_to_num(0, 0, 0).norm()
-        error = _unexplained(errors - _NEGLIGIBLE - rounding * values, noise).norm()
+        error = noise.unexplained(errors - _NEGLIGIBLE - rounding * values).norm()
         if self._judges_updates and error > _SHARE_OF_UPDATE * update:
             return (
                 f"They are {errors.norm():.3g} apart in norm, where training changes it by {update:.3g} "
-                f"and eager's own rounding by {noise.norm():.3g}."
+                f"and eager's own rounding by {noise.largest.norm():.3g}."
             )
         return ""
-
-
-def _unexplained(errors: Tensor, noise: Tensor) -> Tensor:
-    """What is left of the errors, largest first, beyond noise of the same rank.
-
-    Which element rounding strikes is chance, so ranks are compared and not places. Noise in a part of a tensor, such
-    as the key bias of an attention layer, excuses errors in only as many elements, and two more.
-    """
-    errors = errors[errors > 0].sort(descending=True).values
-    ranks = (torch.arange(len(errors), device="cpu") - 2).clamp(min=0)
-    return (errors - _MARGIN * noise.sort(descending=True).values[ranks]).clamp(min=0)

@@ -77,7 +77,7 @@ def _boundaries(counts: Tensor, total: Size, fault: str | None) -> Tensor:
 def bounded_strides(strides: Tensor, bags: Size) -> Tensor:
     """Bag counts by key and rank, safe to sum and to take as sizes."""
     bounded = strides.long().clamp(0, bags)
-    forbid(bounded != strides, "a batch size is negative, or larger than the number of lengths")
+    forbid(bounded != strides, "a batch size is negative, or the keys' bag counts exceed the number of lengths")
     return bounded
 
 
