@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from compilepath._compat.modules import attached_optimizers
 from compilepath.distributed import Exchange, sharded_model
 from compilepath.distributed.streams import Event
 from compilepath.errors import InvalidBatchError
@@ -16,6 +18,7 @@ from compilepath.graph.accumulation import Accumulation
 from compilepath.graph.plan import Training
 from compilepath.graph.routes import Routes
 from compilepath.graph.settings import Settings
+from compilepath.interrupts import deferred_interrupts
 from compilepath.wrapper import eager_module
 
 
@@ -53,6 +56,8 @@ def listed(optimizer: Any) -> list[Optimizer]:
 
 
 class Step:
+    """A deep copy or a pickle trains the model and optimizers that were copied with it, and compiles anew."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -61,6 +66,8 @@ class Step:
         settings: Settings,
         captures: bool = False,
     ) -> None:
+        self._given = model, loss_fn, training, settings, captures
+        self._lock = threading.RLock()
         self._sharded = sharded_model(model, settings.kernels, settings.replays)
         if self._sharded is not None:
             model, training = self._sharded.module, replace(training, sharded=self._sharded)
@@ -71,8 +78,23 @@ class Step:
         self._training, self._forward = training, forward
         self._routes = Routes(forward, training, settings, captures)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._finish(self._start(args, kwargs), args, kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock, deferred_interrupts():
+            return self._finish(self._start(args, kwargs), args, kwargs)
+
+    def __copy__(self) -> "Step":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model, loss_fn, training, settings, captures = self._given
+        self._training.verdicts.settle(wait=True)
+        lost = None
+        if training.accumulation.is_waiting():
+            lost = "the gradients that its accumulation window held"
+        elif any(map(attached_optimizers, model.parameters())):
+            lost = "its in-backward optimizers, which torch does not copy"
+        fresh = training.optimizers, training.max_grad_norm, training.accumulation.steps
+        return _CopiedStep, (model, loss_fn, *fresh, settings, captures, lost)
 
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrived: Event = None) -> Exchange | None:
         return None if self._sharded is None else self._sharded.start(self._forward, args, kwargs, arrived)
@@ -96,3 +118,34 @@ class Step:
     def check(self) -> None:
         """Waits for the device, and raises `InvalidBatchError` if a batch that it has not yet reported was bad."""
         self._training.verdicts.raise_problem(wait=True)
+
+
+@dataclass(eq=False)
+class _CopiedStep(Step):
+    """It is set up at its first call: a model that holds its own step is only half copied when this is made."""
+
+    model: nn.Module
+    loss_fn: Callable[..., Any] | None
+    optimizers: list[Optimizer]
+    max_grad_norm: float | None
+    accumulation_steps: int
+    settings: Settings
+    captures: bool
+    lost: str | None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.lost:
+            raise RuntimeError(f"this copy of a step lacks {self.lost}. Make a new step with compile_step.")
+        if "_routes" not in vars(self):
+            training = Training(self.optimizers, self.max_grad_norm, Accumulation(self.accumulation_steps))
+            super().__init__(eager_module(self.model), self.loss_fn, training, self.settings, self.captures)
+        return super().__call__(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if "_routes" in vars(self):
+            return super().__reduce__()
+        return _CopiedStep, tuple(getattr(self, field.name) for field in fields(self))
+
+    def check(self) -> None:
+        if "_routes" in vars(self):
+            super().check()

@@ -1,10 +1,12 @@
 """Dynamic shapes, and the Dynamo settings that last for one compilation."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental import symbolic_shapes
 
 from compilepath._compat import old_slices
 from compilepath._compat.probe import require
@@ -18,6 +20,7 @@ _current_compilation = require("torch._guards:CompileContext.try_get")
 _current_translator = require("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
 _RestartFromBackend = require("torch._dynamo.exc:TensorifyScalarRestartAnalysis")  # Dynamo lets no other kind out
 _FIXES_SMALL_SIZES = "compilepath_fixes_small_sizes"
+_make_symbol = require("torch.fx.experimental.symbolic_shapes:make_symbol")
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 # Each of these returns the function that undoes it.
@@ -35,26 +38,30 @@ follow_changing_integers: Callable[[], Callable[[], None]] = _dynamo_config._mak
 
 
 def keep_zero_and_one_symbolic() -> Callable[[], None]:
-    """Returns the function that undoes it."""
-    if _shape_config.backed_size_oblivious or hasattr(_current_compilation(), _FIXES_SMALL_SIZES):
-        return lambda: None
-    if not old_slices.NEEDED:
-        return _size_oblivious()
-    undo_sizes, undo_slices = _size_oblivious(), old_slices.trace_by_formula()
+    """Under the compile lock. Returns the function that undoes it."""
+    undo = ExitStack()
+    if not _shape_config.backed_size_oblivious and not hasattr(_current_compilation(), _FIXES_SMALL_SIZES):
+        undo.callback(_size_oblivious())
+        undo.callback(setattr, symbolic_shapes, "make_symbol", _make_symbol)
+        symbolic_shapes.make_symbol = _make_symbol_from_zero
+        if old_slices.NEEDED:
+            undo.callback(old_slices.trace_by_formula())
+    return undo.close
 
-    def undo() -> None:
-        undo_slices()
-        undo_sizes()
 
-    return undo
+def _make_symbol_from_zero(kind: Any, number: int, **facts: Any) -> Any:
+    """torch tells sympy that a size is positive even when it may be 0. `if len(x) == 0` would then leave no guard."""
+    if _shape_config.backed_size_oblivious and facts.get("positive") and facts.get("integer"):
+        facts = {"nonnegative": True, "integer": True}
+    return _make_symbol(kind, number, **facts)
 
 
 def guard_or_fix_small_sizes(condition: bool | torch.SymBool) -> None:
     """In a backend: guards on the condition. If it is false now, traces again with each size of 0 or 1 a constant."""
     compilation = _current_compilation()
-    if isinstance(condition, bool) or free_unbacked_symbols(condition) or hasattr(compilation, _FIXES_SMALL_SIZES):
+    if isinstance(condition, bool) or symbolic_shapes.free_unbacked_symbols(condition):
         return
-    if not condition and _shape_config.backed_size_oblivious:
+    if not condition and _shape_config.backed_size_oblivious and not hasattr(compilation, _FIXES_SMALL_SIZES):
         setattr(compilation, _FIXES_SMALL_SIZES, True)
         _shape_config.backed_size_oblivious = False  # whoever switched it on restores it
         _current_translator().speculation_log.clear()

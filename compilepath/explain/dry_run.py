@@ -25,6 +25,7 @@ from compilepath.export.replica import unwrap
 from compilepath.graph.entry import Entry
 from compilepath.graph.nodes import refuse_nested_tensors
 from compilepath.graph.rewrites import with_rewrites
+from compilepath.kernels.cpp.build import SETUP_WARNINGS
 from compilepath.kernels.select import check_choice
 from compilepath.step import listed
 
@@ -78,7 +79,7 @@ def observed(target: Target, kernels: str) -> Iterator[observe.Events]:
     unexplained = [lookup for lookup in lookups if not lookup.explained]
     try:
         with warnings.catch_warnings(), observe.observing(locate) as events:
-            warnings.simplefilter("ignore", SlowPathWarning)
+            warnings.filterwarnings("ignore", f"(?!{SETUP_WARNINGS})", SlowPathWarning)
             yield events
     finally:
         for lookup in unexplained:

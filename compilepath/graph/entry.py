@@ -16,7 +16,7 @@ from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath._compat.stances import compiling_at_once, without_compiling
 from compilepath._compat.tracing import BatchRefusedWhileTracing
 from compilepath.adapters.inputs import varying_dims
-from compilepath.errors import CompilerFailed, InvalidBatchError, describe_failure, warn_slow
+from compilepath.errors import CompilerFailed, InvalidBatchError, SlowPathWarning, describe_failure, warn_slow
 from compilepath.graph.recompiles import Recompiles
 
 NO_GRAPH = object()
@@ -125,6 +125,8 @@ class Entry:
         except (*NOT_ONE_GRAPH, BatchRefusedWhileTracing):
             raise
         except Exception as error:
+            if isinstance(cause := getattr(error, "inner_exception", None), SlowPathWarning):
+                raise cause from None  # the user has made it an error
             if self._fullgraph:
                 raise CompilerFailed(describe_failure(error)) from error
             name = "the model's call" if code.co_name == f"entry_{self._number}" else f"{code.co_name}()"

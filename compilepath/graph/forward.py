@@ -9,7 +9,7 @@ from torch import fx
 
 from compilepath._compat import shapes
 from compilepath._compat.compiler import RESTART
-from compilepath.errors import describe_failure, warn_slow
+from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.graph.nodes import refuse_nested_tensors
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
@@ -55,7 +55,7 @@ class ForwardBackend:
         try:
             refuse_nested_tensors(graph)
             return self.settings.compile(graph, inputs)
-        except RESTART:
+        except (RESTART, SlowPathWarning):
             raise
         except Exception as error:
             warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)

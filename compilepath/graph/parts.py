@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from compilepath._compat.compiler import autocast_off
+from compilepath._compat.frames import compile_lock
 from compilepath.graph.gradients import NoLoss, loss_in
 from compilepath.graph.plan import Training
 from compilepath.optim import slots
@@ -24,7 +25,9 @@ def finish_in_parts(training: Training, output: Any, backward: Callable[[], None
         _clear_gradients(training)
     slots.hand_over_rates(training.optimizers)
     with autocast_off():
-        (backward or (loss if accumulation.steps == 1 else loss / accumulation.steps).backward)()
+        # Another thread's compiled autograd would take this pass. Autograd's own threads could not share the lock.
+        with compile_lock, torch.autograd.set_multithreading_enabled(False):
+            (backward or (loss if accumulation.steps == 1 else loss / accumulation.steps).backward)()
         if training.sharded is not None:
             training.sharded.finish_backward()  # every time, as a rank whose step is one graph does
         if accumulation.is_last:

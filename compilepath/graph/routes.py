@@ -1,7 +1,9 @@
 """The ways to run a training step, and the choice among them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,12 +11,13 @@ import torch
 from compilepath import adapters
 from compilepath._compat import compiled_autograd, shapes
 from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath._compat.frames import compile_lock
 from compilepath._compat.stances import backend_is_overridden
 from compilepath._compat.watch import Watch
 from compilepath.adapters.inputs import varying_dims
-from compilepath.errors import OptimizerStateError, already_warned, warn_slow
+from compilepath.errors import CompilerFailed, OptimizerStateError, already_warned, warn_slow
 from compilepath.graph.captured import CapturingBackend
-from compilepath.graph.entry import Entry
+from compilepath.graph.entry import NO_GRAPH, Entry
 from compilepath.graph.forward import ForwardBackend
 from compilepath.graph.gradients import NoLoss, mark_loss
 from compilepath.graph.parts import finish_in_parts, take_over_window
@@ -28,8 +31,25 @@ _NO_LOSS = (
     "If the model returns something else, pass loss_fn."
 )
 
+_BACKOFF_FACTOR = 8
+
+
+@dataclass
+class _Backoff:
+    """A batch that would not compile may be an exception, so later ones are tried, ever more rarely."""
+
+    reason: str = ""
+    failures: int = 0
+    calls_to_skip: int = 0
+
+    def note_failure(self, reason: str) -> None:
+        self.reason, self.calls_to_skip = reason, _BACKOFF_FACTOR**self.failures - 1
+        self.failures += 1
+
 
 class _Route(ABC):
+    _entry: Entry
+
     def __init__(self, forward: Callable[..., Any], training: Training, settings: Settings) -> None:
         def marked_forward(*args: Any, **kwargs: Any) -> Any:
             require_tracing()
@@ -39,6 +59,7 @@ class _Route(ABC):
 
         self._forward, self._training, self._settings = marked_forward, training, settings
         self.declined: Declined | None = None
+        self.backoff, self._has_run = _Backoff(), False
         self._start_over()
 
     @abstractmethod
@@ -52,22 +73,36 @@ class _Route(ABC):
         try:
             if backend_is_overridden():
                 raise Declined(SWITCHED_OFF, None)
-            return self._run(args, kwargs)
+            if self.backoff.calls_to_skip and not self._has_run:
+                self._skip_call()
+            output = self._run(args, kwargs)
+            self._has_run = True
+            return output
         except Outdated:
             self._start_over()
             return self.run(args, kwargs)
         except OptimizerStateError:
             self._start_over()
             raise
-        except NOT_ONE_GRAPH as error:
-            reason = f"the forward pass does not trace into one graph ({_summary(error)})"
-            self.declined = Declined(reason, Watch(), for_hook=True)  # Dynamo refuses some hooks in these words
+        except (*NOT_ONE_GRAPH, CompilerFailed) as error:
+            self.backoff.note_failure(_reason_for(error))
+            self.declined = Declined(self.backoff.reason, None, for_hook=True)  # Dynamo refuses some hooks in this way
             raise self.declined from None
         except Declined as declined:
             self.declined = Declined(declined.reason, declined.watch, declined.for_hook)  # without its traceback
             if declined.watch is not None:
                 self._start_over()
             raise
+
+    def _call_entry(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.backoff.calls_to_skip:
+            return self._entry(*args, **kwargs)
+        output = self._entry.call_if_compiled(*args, **kwargs)
+        return self._skip_call() if output is NO_GRAPH else output
+
+    def _skip_call(self) -> Any:
+        self.backoff.calls_to_skip -= 1
+        raise Declined(self.backoff.reason, None, for_hook=True)
 
     def reconsider(self) -> None:
         if self.declined and not (self.declined.watch and self.declined.watch.holds()):
@@ -79,7 +114,7 @@ class _OneGraph(_Route):
         self._entry = Entry(self._forward, StepBackend(self._settings, self._training), fullgraph=True)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._entry(*args, **kwargs)
+        return self._call_entry(args, kwargs)
 
 
 class _TwoGraphs(_Route):
@@ -93,14 +128,16 @@ class _TwoGraphs(_Route):
         adapters.install()
         marked = shapes.mark_dynamic(varying_dims((*args, *kwargs.values())))  # the backward graph reads some too
         try:
-            with compiled_autograd.capturing():
-                output = self._entry(*args, **kwargs)
+            with compile_lock, compiled_autograd.capturing():  # which takes every thread's backward passes
+                output = self._call_entry(args, kwargs)
                 forward = self._backend.take_pass()
                 captured = forward.capture()
             try:
                 forward.train(captured)
             except Declined as declined:
                 raise _DeclinedLate(declined, output, forward.backward_uncompiled) from None
+            except CompilerFailed as error:
+                raise _DeclinedLate(Declined(str(error), Watch()), output, forward.backward_uncompiled) from None
             return output
         finally:
             shapes.unmark(marked)
@@ -144,24 +181,36 @@ class Routes:
             self._in_parts = False
             for route in self._routes:
                 route.reconsider()
-        for route in () if self._in_parts else self._routes:
-            if route.declined is None:
-                try:
+        if self._in_parts:
+            return finish_in_parts(self._training, self._forward_only(*args, **kwargs))
+        backoffs = [replace(route.backoff) for route in self._routes]
+        for route in self._routes:
+            try:
+                if route.declined is None:
                     return route.run(args, kwargs)
-                except _DeclinedLate as late:
-                    self._leave_graphs(late)
-                    return finish_in_parts(self._training, late.output, late.backward)
-                except Declined:
-                    pass
-            if route is self._routes[-1] or not route.declined.for_hook:  # type: ignore[union-attr]
-                self._leave_graphs(route.declined)  # type: ignore[arg-type]
+            except _DeclinedLate as late:
+                self._leave_graphs(late)
+                return finish_in_parts(self._training, late.output, late.backward)
+            except Declined:
+                pass
+            declined: Any = route.declined
+            if not declined.for_hook:
                 break
-        return finish_in_parts(self._training, self._forward_only(*args, **kwargs))
+        try:
+            output = self._forward_only(*args, **kwargs)
+        except Exception:  # the batch was at fault, as it would be in eager, so it counts against no route
+            for route, backoff in zip(self._routes, backoffs):
+                route.backoff = backoff
+                route.reconsider()
+            raise
+        self._leave_graphs(declined)
+        return finish_in_parts(self._training, output)
 
     def _leave_graphs(self, declined: Declined) -> None:
         """For the rest of this accumulation window."""
-        if declined.reason not in self._explained:
-            self._explained.add(declined.reason)
+        cause = re.sub(r"\d+", "", declined.reason)  # the same one comes with other sizes and symbols
+        if cause not in self._explained:
+            self._explained.add(cause)
             message = f"the backward pass and the optimizers run outside the graph, because {declined.reason}."
             warn_slow(message, always=True)
         self._training.verdicts.settle(wait=True)
@@ -169,7 +218,9 @@ class Routes:
         take_over_window(self._training)
 
 
-def _summary(error: Exception) -> str:
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, CompilerFailed):
+        return str(error)
     lines = [line.strip() for line in str(error).splitlines()]
     details = [line for line in lines if line.startswith(("Explanation:", "File "))]
-    return "; ".join([lines[0], *details[:1], *details[1:][-1:]])
+    return f"the forward pass does not trace into one graph ({'; '.join([lines[0], *details[:1], *details[1:][-1:]])})"

@@ -1,11 +1,13 @@
 """Keeps a graph from serving a size of 0 or 1 at which one of its operations acts differently."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
+from torch.nn import functional
 
 from compilepath._compat import shapes
 from compilepath.graph.nodes import is_ours
@@ -32,6 +34,15 @@ def guard_small_sizes(graph: fx.Graph) -> None:
         if node.op in ("call_function", "call_method") and not is_ours(node):
             for condition in _assumptions(node):
                 shapes.guard_or_fix_small_sizes(condition)
+            if node.target is functional.batch_norm and statically_known_true(_tensors([node])[0].numel() == 0):
+                given = inspect.signature(functional.batch_norm).bind(*node.args, **node.kwargs).arguments
+                node.target, node.kwargs = _normalise_nothing, {}
+                node.args = tuple(map(given.get, ("input", "weight", "bias")))
+
+
+def _normalise_nothing(empty: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """As in eager, the parameters get gradients of zero."""
+    return empty * (1 if weight is None else weight[0]) + (0 if bias is None else bias[0])
 
 
 def _assumptions(node: fx.Node) -> Iterator[Any]:

@@ -1,0 +1,83 @@
+"""What a graph was compiled for does not outlive its truth."""
+
+import pytest
+import torch
+from plain import WIDTH, is_one_graph, sample, samples, scorers, squares
+from support import Pair, Ranker, batch, graphs_compiled, slow_warnings
+from torch import nn
+from torch.nn import functional as F
+
+pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
+
+
+def normalised(model, x, labels):
+    return squares(model, model.norm(x), labels)
+
+
+@pytest.mark.parametrize(("route", "sizes"), [("step", (9, 0, 7)), ("step", (0, 9)), ("pipeline", (9, 0))])
+def test_an_empty_batch_leaves_batch_norm_as_in_eager(route, sizes):
+    scorers(normalised, route, norm=lambda: nn.BatchNorm1d(WIDTH)).train(samples(*sizes))
+
+
+@pytest.mark.parametrize("route", ["step", "backend"])
+def test_squeeze_drops_a_batch_of_one(route):
+    class Squeezing(Ranker):
+        def forward(self, batch):
+            loss, scores = super().forward(batch)
+            return loss, scores.squeeze(), self.pooled(batch.features).squeeze(0).detach()
+
+    Pair(Squeezing, route=route).train([lambda size=size: batch(size, size) for size in (5, 1, 7, 1)])
+
+
+@pytest.mark.parametrize("sizes", [(9, 0, 1), (0, 9)])
+def test_the_models_own_test_for_an_empty_batch_is_heeded(sizes):
+    def careful(model, x, labels):
+        return x.sum() / max(len(x), 1) + (x[:1].sum() + x[1:].sum() if len(x) else model.head.bias.sum())
+
+    scorers(careful).train(samples(*sizes))
+
+
+def test_the_largest_of_nothing_raises_and_padding_nothing_works():
+    pair = scorers(lambda model, x, labels: x.amax(0).sum()).train(samples(9))
+    with pytest.raises(IndexError, match="non-zero size"):
+        pair.step(*sample(0))
+    pair.train(samples(7))
+    scorers(lambda model, x, labels: F.pad(x, (0, 0, 1, 1), value=0.5).sin().sum()).train(samples(9, 0, 1))
+
+
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+def test_a_float_that_must_be_compiled_in_is_followed_and_named(route):
+    def clamped(model, x, labels):
+        return squares(model, x.clamp(max=model.limit), labels)
+
+    pair = scorers(clamped, route, limit=0.0)
+
+    def train():
+        for number in range(5):
+            pair.model.limit = pair.reference.limit = 0.9 - 0.25 * number
+            pair.train(samples(9))
+
+    (message,) = slow_warnings(train)
+    assert "limit" in message and "test_assumptions.py" in message and "x.clamp(max=model.limit)" in message
+
+
+def test_a_step_counter_becomes_a_symbol():
+    def warming_up(model, x, labels):
+        model.steps += 1
+        return squares(model, x, labels) * min(1, model.steps / 6)
+
+    pair = scorers(warming_up, steps=0).train(samples(*[9] * 10))
+    assert pair.model.steps == 10 and graphs_compiled() <= 3
+
+
+def test_a_group_or_its_parameters_may_be_replaced_in_place():
+    pair = scorers().train(samples(9))
+    for optimizer in pair.optimizers:
+        optimizer.param_groups[0] = {**optimizer.param_groups[0], "lr": 0.01}
+    pair.train(samples(7))
+    assert is_one_graph(pair.step, *sample(7))
+
+    pair = Pair(optimize=lambda model: torch.optim.SGD([model.head.bias], lr=0.1)).train([batch(0)])
+    for model, optimizer in zip(pair.models, pair.optimizers):
+        optimizer.param_groups[0]["params"][0] = model.head.weight
+    pair.train([batch(1)])
