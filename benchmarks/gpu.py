@@ -1,4 +1,4 @@
-"""Step time, launches and lookup bandwidth on a GPU, at each workload's batch size and at eight times that.
+"""Step time, launches and the kernels' bandwidth on a GPU, at each workload's batch size and at eight times that.
 
 python benchmarks/gpu.py [--workloads criteo ranking] [--without-replay] [--plain]
 
@@ -20,15 +20,17 @@ from shapes import WORKLOADS, Workload, draw_bags
 from torch import Tensor, nn
 
 import compilepath
-from compilepath.kernels.tables import TableSet
-from compilepath.kernels.triton import launch
-from compilepath.sparse.batch import Bags, RawBags
+from compilepath.kernels import tables as descriptions
+from compilepath.kernels.tables import TableSet, Target, group_targets
+from compilepath.kernels.triton import checked
+from compilepath.kernels.variant import Action
+from compilepath.sparse.batch import Bags, Call, RawBags
 from compilepath.sparse.keys import KeyOrder
 from compilepath.sparse.layout import Feature, Layout, Table
 
 REPLAY, NO_REPLAY = "compile_step, replay", "compile_step"
 SPEED_TARGETS = {"criteo": 3.0, "ranking": 3.0}  # times the baseline, with replay
-BANDWIDTH_TARGETS = {"heavy": 0.6}  # of a copy's
+BANDWIDTH_TARGETS = {("heavy", "lookup"): 0.7, ("heavy", "backward"): 0.4}  # of a copy's
 Step = Callable[[Any], Sequence[Tensor]]
 
 
@@ -150,24 +152,38 @@ def copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes / device_seconds(lambda: target.copy_(source), device)
 
 
-def lookup_bandwidth(w: Workload, device: torch.device) -> float:
-    """Of the forward kernel alone: each id, its row, and the output. Hot rows come from the cache."""
+def kernel_bandwidths(w: Workload, device: torch.device) -> dict[str, float]:
+    """The bytes that each pass cannot avoid, over its time. Hot rows come from the cache.
+
+    A lookup moves each id, its row, and the output. The backward pass moves each id and its row of the gradient, and
+    reads and writes each distinct row and its row-wise Adagrad state. Its sort counts as time, but not as bytes.
+    """
     keys = [str(index) for index in range(w.features)]
     weights = [torch.ones(w.rows, w.width, device=device) for _ in keys]
     features = tuple(Feature(key, index, index * w.width, False) for index, key in enumerate(keys))
-    tables = TableSet(Layout(tuple(Table(key, w.rows, w.width) for key in keys), features, False), weights, launch)
-    lookups, moved = [], 0
+    tables = TableSet(Layout(tuple(Table(key, w.rows, w.width) for key in keys), features, False), weights, checked)
+    targets = group_targets(
+        [tables], [Target(id(each), Action.ROWWISE_ADAGRAD, each, [each.new_zeros(w.rows)]) for each in weights]
+    )
+    step = descriptions.Step(torch.tensor([1e-3, 1e-8, 0.0, 0.0, 1.0] * w.features, device=device))
+    calls, moved, row = [], {"lookup": 0, "backward": 0}, weights[0][0].nbytes
     for seed in range(3):
         ids, lengths, inverse = draw_bags(w, w.samples, torch.Generator().manual_seed(seed))
         counts, expansion = torch.tensor([[len(each)] for each in lengths]), torch.stack(inverse).to(device)
         raw = RawBags(
             ids.to(device), torch.cat(lengths).to(device), None, counts, expansion if w.user_features else None
         )
-        starts, slots, _ = launch.check(tables, KeyOrder.of(keys, keys), raw, w.samples, None)
+        starts, slots, _ = checked.check(tables, KeyOrder.of(keys, keys), raw, w.samples, None)
         out = torch.empty(w.samples, tables.width, device=device)
-        lookups.append((Bags(raw.ids, starts, slots, None, raw.inverse), out))
-        moved += ids.nbytes + len(ids) * weights[0][0].nbytes + out.nbytes
-    return moved / device_seconds(lambda: [launch.pool(tables, *each) for each in lookups], device)
+        calls.append(Call(Bags(raw.ids, starts, slots, None, raw.inverse), out))
+        distinct = sum(len(part.unique()) for part in ids.split([int(each.sum()) for each in lengths]))
+        moved["lookup"] += ids.nbytes + len(ids) * row + out.nbytes
+        moved["backward"] += ids.nbytes + len(ids) * row + 2 * distinct * (row + 4)
+    passes = {  # the pooled rows then serve as the gradient
+        "lookup": lambda: [checked.pool(tables, *call) for call in calls],
+        "backward": lambda: [checked.merge(targets, [call], step) for call in calls],
+    }
+    return {name: moved[name] / device_seconds(run, device) for name, run in passes.items()}
 
 
 def against(target: float | None, reached: float) -> str:
@@ -186,8 +202,9 @@ def measure(name: str, field: Field, w: Workload, device: torch.device, copy: fl
             ratio, counted = seconds[baseline] / seconds[who], launches(step, batches[0].to(device), device)
             target = SPEED_TARGETS.get(name) if who == REPLAY and factor == 1 else None
             print(f"  {who:26} {1e3 * seconds[who]:8.3f} ms {ratio:6.2f}x  {counted}{against(target, ratio)}")
-        rate, target = lookup_bandwidth(sized, device), BANDWIDTH_TARGETS.get(name) if factor == 1 else None
-        print(f"  lookup {rate / 1e9:.0f} GB/s, {rate / copy:.2f} of a copy{against(target, rate / copy)}", flush=True)
+        for part, rate in kernel_bandwidths(sized, device).items():
+            verdict = against(BANDWIDTH_TARGETS.get((name, part)) if factor == 1 else None, rate / copy)
+            print(f"  {part} {rate / 1e9:.0f} GB/s, {rate / copy:.2f} of a copy{verdict}", flush=True)
     for who in {REPLAY, NO_REPLAY} & field.steps.keys():
         field.steps[who].check()
 

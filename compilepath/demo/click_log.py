@@ -10,6 +10,7 @@ USER_KEYS = [f"user_{index}" for index in range(8)]
 ITEM_KEYS = [f"item_{index}" for index in range(16)]
 KEYS = USER_KEYS + ITEM_KEYS
 ROWS, WIDTH, DENSE_FEATURES = 20_000, 16, 13
+CPU = torch.device("cpu")
 
 
 class Clicks(NamedTuple):
@@ -40,8 +41,8 @@ def copy_bags(ids: Tensor, lengths: Tensor, bags: Tensor) -> tuple[Tensor, Tenso
 class ClickLog:
     """Every id has a hidden appeal, and a click is likelier when a sample's ids have more of it."""
 
-    def __init__(self, seed: int = 0) -> None:
-        self._seed = seed
+    def __init__(self, seed: int = 0, device: torch.device = CPU) -> None:
+        self._seed, self._device = seed, device
         self._appeal = torch.randn(len(KEYS), ROWS, generator=torch.Generator().manual_seed(seed))
 
     def batch(self, number: int) -> Clicks:
@@ -61,4 +62,5 @@ class ClickLog:
             score += (total / lengths[-1].clamp(min=1))[inverse[-1]]
         labels = torch.bernoulli(score.sigmoid(), generator=random)
         bags_per_key = [[len(each)] for each in lengths]
-        return Clicks(dense, torch.cat(ids), torch.cat(lengths), bags_per_key, torch.stack(inverse), labels)
+        parts = (dense, torch.cat(ids), torch.cat(lengths), bags_per_key, torch.stack(inverse), labels)
+        return Clicks._make(part.to(self._device) if isinstance(part, Tensor) else part for part in parts)

@@ -12,20 +12,20 @@ from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim import RowWiseAdagrad
 
 from compilepath.demo import stock
-from compilepath.demo.click_log import DENSE_FEATURES, KEYS, ROWS, WIDTH, Clicks
+from compilepath.demo.click_log import CPU, DENSE_FEATURES, KEYS, ROWS, WIDTH, Clicks
 from compilepath.demo.timing import loop_step
 
 TITLE = "TorchRec's DLRM"
 
 
-def build() -> nn.Module:
+def build(device: torch.device = CPU) -> nn.Module:
     torch.manual_seed(0)
     configs = [
         EmbeddingBagConfig(ROWS, WIDTH, f"{key}_table", feature_names=[key], pooling=PoolingType.MEAN) for key in KEYS
     ]
-    tables = EmbeddingBagCollection(configs)
+    tables = EmbeddingBagCollection(configs).to(device)
     _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": 0.05, "eps": 1e-8})
-    return DLRMTrain(DLRM(tables, DENSE_FEATURES, [64, WIDTH], [128, 64, 1]))
+    return DLRMTrain(DLRM(tables, DENSE_FEATURES, [64, WIDTH], [128, 64, 1])).to(device)
 
 
 def dense_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -50,9 +50,9 @@ def _expanded(clicks: Clicks) -> tuple[Any, ...]:
     return (Batch(clicks.dense, stock.one_bag_per_sample(batch.sparse_features), clicks.labels),)
 
 
-def rivals() -> dict[str, tuple[Callable[..., Any], Callable[[Clicks], tuple[Any, ...]]]]:
+def rivals(device: torch.device) -> dict[str, tuple[Callable[..., Any], Callable[[Clicks], tuple[Any, ...]]]]:
     def fused() -> Callable[..., Any]:
-        model = stock.with_fused_tables(build(), torch.device("cpu"))
+        model = stock.with_fused_tables(build(device), device)
         return loop_step(model, dense_optimizer(model.module))
 
     return {"stock fused tables": (fused(), arguments), "stock fused tables, batches expanded": (fused(), _expanded)}

@@ -13,17 +13,21 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor, nn
 
-from compilepath.demo.click_log import DENSE_FEATURES, KEYS, ROWS, WIDTH, Clicks, copy_bags
+from compilepath.demo.click_log import CPU, DENSE_FEATURES, KEYS, ROWS, WIDTH, Clicks, copy_bags
 from compilepath.demo.timing import loop_step
 
 TITLE = "An MLP over FBGEMM's tables (TorchRec is not installed)"
 
 
 class Ranker(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        on_gpu = device.type == "cuda"
+        place = (
+            (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
+        )
         self.tables = SplitTableBatchedEmbeddingBagsCodegen(
-            [(ROWS, WIDTH, EmbeddingLocation.HOST, ComputeDevice.CPU)] * len(KEYS),
+            [(ROWS, WIDTH, *place)] * len(KEYS),
             optimizer=OptimType.EXACT_ROWWISE_ADAGRAD,
             learning_rate=0.05,
             pooling_mode=PoolingMode.MEAN,
@@ -47,9 +51,9 @@ class Ranker(nn.Module):
         return nn.functional.binary_cross_entropy_with_logits(logits, labels), logits
 
 
-def build() -> nn.Module:
+def build(device: torch.device = CPU) -> nn.Module:
     torch.manual_seed(0)
-    return Ranker()
+    return Ranker(device).to(device)
 
 
 def dense_optimizer(model: Any) -> torch.optim.Optimizer:
@@ -70,9 +74,9 @@ def _expanded(clicks: Clicks) -> tuple[Any, ...]:
     return clicks.dense, clicks.labels, ids, _offsets(lengths)
 
 
-def rivals() -> dict[str, tuple[Callable[..., Any], Callable[[Clicks], tuple[Any, ...]]]]:
+def rivals(device: torch.device) -> dict[str, tuple[Callable[..., Any], Callable[[Clicks], tuple[Any, ...]]]]:
     def eager() -> Callable[..., Any]:
-        model = build()
+        model = build(device)
         return loop_step(model, dense_optimizer(model))
 
     return {"stock fused tables": (eager(), arguments), "stock fused tables, batches expanded": (eager(), _expanded)}

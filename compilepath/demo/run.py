@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from compilepath import compile_step
 from compilepath._compat.compiler import graphs_compiled
 from compilepath.demo.click_log import KEYS, ClickLog, Clicks
@@ -19,10 +21,12 @@ def _example() -> ModuleType:
     return importlib.import_module(f"{__package__}.{'dlrm' if importlib.util.find_spec('torchrec') else 'fbgemm'}")
 
 
-def main(steps: int) -> None:
+def main(steps: int, device_type: str = "cpu") -> None:
     example = _example()
-    log, model = ClickLog(), example.build()
-    print(f"{example.TITLE}: {len(KEYS)} tables, variable batches of changing size, on the CPU")
+    device = torch.empty(0, device=device_type).device
+    log, model = ClickLog(device=device), example.build(device)
+    place = "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
+    print(f"{example.TITLE}: {len(KEYS)} tables, variable batches of changing size, on {place}")
     step = compile_step(model, example.dense_optimizer(model))
     print("compiling...", flush=True)
     graphs, start = graphs_compiled(), time.perf_counter()
@@ -41,8 +45,8 @@ def main(steps: int) -> None:
 
     print("timing...", flush=True)
     contenders = {"compilepath": contender(step, example.arguments)}
-    contenders.update({name: contender(*rival) for name, rival in example.rivals().items()})
-    milliseconds = take_turns(contenders, rounds=5, first=steps)
+    contenders.update({name: contender(*rival) for name, rival in example.rivals(device).items()})
+    milliseconds = take_turns(contenders, rounds=5, first=steps, device=device)
     ours = milliseconds.pop("compilepath")
     print(f"compilepath: {ours:.2f} ms a step")
     for name, theirs in milliseconds.items():

@@ -23,7 +23,9 @@ def loop_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[..
     return step
 
 
-def take_turns(contenders: Mapping[str, Contender], rounds: int, steps: int = 8, first: int = 0) -> dict[str, float]:
+def take_turns(
+    contenders: Mapping[str, Contender], rounds: int, steps: int = 8, first: int = 0, device: torch.device | None = None
+) -> dict[str, float]:
     """Median milliseconds per step. Turns spread the machine's noise evenly; batches are built outside the timer."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
@@ -31,5 +33,7 @@ def take_turns(contenders: Mapping[str, Contender], rounds: int, steps: int = 8,
             for arguments in [arguments_of(first + turn * steps + index) for index in range(steps)]:
                 start = time.perf_counter()
                 step(*arguments)
+                if device is not None and device.type == "cuda":
+                    torch.cuda.synchronize(device)
                 seconds[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(taken) for name, taken in seconds.items()}

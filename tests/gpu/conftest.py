@@ -7,6 +7,7 @@ import importlib.util
 
 import pytest
 import torch
+import torch.distributed as dist
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -21,6 +22,14 @@ def device(request):
 def gpu():
     """For what only CUDA can show: a real GPU, or the simulated one."""
     return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def one_rank(gpu, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
 
 
 @pytest.fixture

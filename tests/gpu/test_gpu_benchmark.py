@@ -37,7 +37,12 @@ def test_a_report_names_its_baseline_and_its_targets(monkeypatch, capsys):
     benchmark["measure"]("ranking", field, TINY, CPU, benchmark["copy_bandwidth"](CPU), rehearse=True)
     report = capsys.readouterr().out
     assert "3 samples; the baseline is: nn.EmbeddingBag" in report and "24 samples" in report
-    assert report.count("target 3") == 1 and report.count("GB/s") == 2 and "stock" not in report
+    assert (
+        report.count("target 3") == 1
+        and report.count("GB/s") == 4
+        and report.count("backward") == 2
+        and "stock" not in report
+    )
 
     with pytest.raises(AssertionError, match="b learns otherwise"):
         benchmark["require_same_losses"]({"a": lambda _: [1.0], "b": lambda _: [1.1]}, [torch.zeros(1)], CPU)

@@ -5,21 +5,12 @@ import subprocess
 import sys
 
 import pytest
-import torch.distributed as dist
 
 pytest.importorskip("torchrec")
 
 import sharded_jobs
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.errors.SlowPathWarning")
-
-
-@pytest.fixture
-def one_rank(gpu, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.quick
