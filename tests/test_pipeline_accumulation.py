@@ -90,7 +90,10 @@ def test_windows_close_where_stocks_do(optimize):
         twins.run(1)  # the wrapper counts this batch too, and steps at the end
         for model, _ in twins.sides:
             model.train()
-        twins.run(4)
+        twins.run(2, ends="open")
+        for _, optimizer in twins.sides:
+            optimizer.zero_grad(set_to_none=False)
+        twins.run(2)
     if fast:
         assert graphs_compiled() == 3
         twins.run(1, ends="open")
@@ -100,3 +103,8 @@ def test_windows_close_where_stocks_do(optimize):
         ours.head.weight.grad = ours.head.weight.grad * 2
         with pytest.raises(RuntimeError, match="a gradient was replaced"):
             twins.run(1)
+        twins.wrappers[0].reset()
+        twins.wrappers[0].progress(iter([Batch(*batch(0))]))
+        ours.tables.embedding_bags["table1"].weight.grad.data.mul_(2)
+        with pytest.raises(RuntimeError, match="a table's was changed"):
+            twins.wrappers[0].progress(iter([Batch(*batch(1))]))

@@ -63,8 +63,7 @@ class Accumulation:
 
     def spill(self) -> None:
         """Moves what is waiting into `.grad`, so that the optimizers themselves can finish the window."""
-        tables = list(self._held_tables.values())
-        for table, grad in zip(tables, lazy_gradients(tables, self.called, self.calls) if tables else ()):
+        for table, grad in self._table_sums():
             table.grad = grad
         for parameter, total in self._dense_sums():
             parameter.grad = total.clone()
@@ -74,6 +73,11 @@ class Accumulation:
         for _, total in self._buffers.values():
             total.zero_()
         self.called, self.calls, self._held_tables, self._waiting, self._counted = [], [], {}, set(), 0
+
+    def _table_sums(self) -> list[tuple[Tensor, Tensor]]:
+        """Each table whose batches are held, and a gradient that is computed only if it is read."""
+        tables = list(self._held_tables.values())
+        return list(zip(tables, lazy_gradients(tables, self.called, self.calls))) if tables else []
 
     def _dense_sums(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that waits with a dense gradient, and that gradient."""

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from compilepath._compat import storageless
 from compilepath._compat import torchrec_pipeline as gates
 from compilepath._compat.autograd import version_of
 from compilepath.graph.accumulation import Accumulation
-from compilepath.optim.lazy_gradient import lazy_gradients
 
 _CHANGED = (
     "a gradient was replaced, or a table's was changed, inside an accumulation window, and the pipeline cannot go on "
@@ -55,21 +56,26 @@ class GatedAccumulation(Accumulation):
             self._show()
 
     def _show(self) -> None:
-        tables = list(self._held_tables.values())
-        grads = lazy_gradients(tables, self.called, self.calls) if tables else []
-        self._shown = [_Shown(table, grad, version_of(grad)) for table, grad in zip(tables, grads)]
+        self._shown = [_Shown(table, grad, version_of(grad)) for table, grad in self._table_sums()]
         self._shown += [_Shown(parameter, total, None) for parameter, total in self._dense_sums()]
         for parameter, grad, _ in self._shown:
             parameter.grad = grad
 
     def _take_back(self) -> None:
         shown, self._shown = self._shown, []
-        cleared = all(each.parameter.grad is None for each in shown)
-        kept = all(p.grad is grad and version in (None, version_of(grad)) for p, grad, version in shown)
+        found = [each.parameter.grad for each in shown]
         for each in shown:
             each.parameter.grad = None
-        if not kept:
+        if not all(grad is each.grad and self._is_as_held(each) for grad, each in zip(found, shown)):
             self.clear()
             self.done = 0
-            if not cleared:
+            if any(grad is not None and grad.any() for grad in found):
                 raise RuntimeError(_CHANGED)
+
+    def _is_as_held(self, shown: _Shown) -> bool:
+        """A table's gradient is only a picture of the batches that are held for it."""
+        table, grad, version = shown
+        if version is None or (version == version_of(grad) and not storageless.has_memory(grad)):
+            return True
+        held = next(total for each, total in self._table_sums() if each is table)
+        return torch.allclose(grad.data, held.data, rtol=0, atol=0, equal_nan=True)

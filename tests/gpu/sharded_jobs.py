@@ -2,14 +2,11 @@
 
 import contextlib
 import datetime
-import os
 import sys
 import warnings
 from pathlib import Path
 
-sys.path[1:1] = [str(Path(__file__).parents[1] / each) for each in ("", "ranks")]
-if "SIMCUDA_HOME" in os.environ and __name__ == "__main__":
-    import simcuda  # noqa: F401
+sys.path.extend(str(Path(__file__).parents[1] / each) for each in ("", "ranks"))
 
 import harness
 import pytest

@@ -32,8 +32,9 @@ def test_a_compiled_model_trains_in_a_loop_of_ones_own(one_rank):
 
 
 def test_two_ranks_replay_between_their_collectives(gpu, tmp_path):
-    command, environment = [sys.executable, sharded_jobs.__file__, tmp_path / "store"], {**os.environ}
-    environment["GLOO_SOCKET_IFNAME"] = "lo"
+    python = [sys.executable, "-m", "simcuda"] if "simcuda" in sys.modules else [sys.executable]
+    command = [*python, sharded_jobs.__file__, tmp_path / "store"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [subprocess.Popen([*command, rank, "2", "replayed_pipeline"], env=environment) for rank in "01"]
     try:
         assert [rank.wait(timeout=900) for rank in ranks] == [0, 0]
