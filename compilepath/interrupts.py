@@ -63,7 +63,8 @@ def deferred_interrupts() -> Iterator[None]:
     finally:
         try:
             for number in replaced:
+                original = _deferral.handlers[number]
                 if signal.getsignal(number) is _deferral:  # else the block has set its own
-                    signal.signal(number, _deferral.handlers[number])
+                    signal.signal(number, original)
         finally:
             _deferral.release()

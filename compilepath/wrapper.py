@@ -88,7 +88,7 @@ def _compile_function(function: Callable[..., Any], entry: Entry) -> Callable[..
 
 def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynamic: bool | None) -> Any:
     """Pickles name this function. It does not look into the model, which may be half unpickled."""
-    twin = object.__new__(_twin_class(type(model)))  # type: ignore[arg-type]
+    twin: Any = object.__new__(_twin_class(type(model)))  # type: ignore[arg-type]
     # One dict for both: there is a single set of parameters, hooks and flags, whichever of the two is asked.
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_compilepath_eager", model)

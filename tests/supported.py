@@ -207,7 +207,7 @@ def regrouped(left, right, regroup, batch):
     first, second = batch.features.split([2, 1])
     keyed = [left(first), right(second)]
     groups = [*regroup(keyed).values(), *KeyedTensor.regroup(keyed, [["b", "c"], ["a"]])]
-    return [group * torch.arange(group.size(1)) / 8 for group in groups]
+    return [group * torch.arange(group.size(1), device=group.device) / 8 for group in groups]
 
 
 def regrouping():
@@ -216,7 +216,7 @@ def regrouping():
 
 
 def rearranged(tables, batch):
-    first, rest = batch.features.to(torch.device("cpu")).permute([2, 0, 1]).split([1, 2])
+    first, rest = batch.features.to(batch.dense.device).permute([2, 0, 1]).split([1, 2])
     return [tables(KeyedJaggedTensor.concat([rest, first])).values()]
 
 

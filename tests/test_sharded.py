@@ -39,7 +39,7 @@ def test_ranks(tmp_path):
         for rank in range(max(CASES.values()))
     ]
     try:
-        codes = [rank.wait(timeout=1500) for rank in ranks]
+        codes = [rank.wait(timeout=3600) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

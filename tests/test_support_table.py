@@ -1,7 +1,6 @@
 """Keeps docs/support.md and docs/adapters.md true."""
 
 import importlib
-import os
 import re
 import warnings
 from pathlib import Path
@@ -14,6 +13,7 @@ from supported import CASES, Reading, adagrad
 from torch import nn
 from torchrec.models import deepfm, dlrm
 from torchrec.models.experimental import transformerdlrm
+from without_inductor import EVERY_ENTRY, UNDER_INDUCTOR
 
 import compilepath
 from compilepath import adapters
@@ -22,13 +22,12 @@ from compilepath.adapters.shim import REDIRECTED
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = (DOCS / "support.md").read_text()
 ROWS = {case: claims for case, *claims in re.findall(r"^\| (.+) \| (One|Split) \| (\w+) \|$", PAGE, re.MULTILINE)}
-ALL = os.environ.get("COMPILEPATH_TEST_ALL") == "1"
 
 
-@pytest.mark.parametrize("route", ["step", "wrapper", "backend", "pipeline"] if ALL else ["step"])
+@pytest.mark.parametrize("route", ["step", "wrapper", "backend", "pipeline"] if EVERY_ENTRY else ["step"])
 @pytest.mark.parametrize("row", ROWS)
 def test_a_row(row, route, request):
-    if not ALL:
+    if not UNDER_INDUCTOR:
         request.getfixturevalue("without_inductor")
     (graph, kernels), case = ROWS[row], CASES[row]
     with warnings.catch_warnings(record=True) as caught:

@@ -1,9 +1,15 @@
 """A fixture for tests of what traces. Everything runs as usual, except that the final graph is interpreted."""
 
+import os
+
 import pytest
 import torch
 
 from compilepath._compat import compiler
+
+# Either switch puts the support table's rows and the sharded cases under Inductor. CI sets the second.
+EVERY_ENTRY = os.environ.get("COMPILEPATH_TEST_ALL") == "1"
+UNDER_INDUCTOR = os.environ.get("COMPILEPATH_TEST_INDUCTOR") == "1" or EVERY_ENTRY
 
 
 @pytest.fixture

@@ -49,11 +49,11 @@ def keep_zero_and_one_symbolic() -> Callable[[], None]:
     return undo.close
 
 
-def _make_symbol_from_zero(kind: Any, number: int, **facts: Any) -> Any:
+def _make_symbol_from_zero(prefix: Any, idx: int, **kwargs: Any) -> Any:
     """torch tells sympy that a size is positive even when it may be 0. `if len(x) == 0` would then leave no guard."""
-    if _shape_config.backed_size_oblivious and facts.get("positive") and facts.get("integer"):
-        facts = {"nonnegative": True, "integer": True}
-    return _make_symbol(kind, number, **facts)
+    if _shape_config.backed_size_oblivious and kwargs.get("positive") and kwargs.get("integer"):
+        kwargs = {"nonnegative": True, "integer": True}
+    return _make_symbol(prefix, idx, **kwargs)
 
 
 def guard_or_fix_small_sizes(condition: bool | torch.SymBool) -> None:

@@ -14,6 +14,7 @@ from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
+from without_inductor import UNDER_INDUCTOR
 
 import compilepath
 from compilepath.graph.settings import Settings
@@ -25,6 +26,8 @@ KEYS = ["a", "b", "c", "d"]
 
 def interpreted(case):
     """Everything runs as usual, except that Inductor does not compile the final graph."""
+    if UNDER_INDUCTOR:
+        return case
     interpret = torch._dynamo.lookup_backend("aot_eager")
     stand_ins = dict.fromkeys(("compile", "compile_forward"), lambda _, graph, inputs: interpret(graph, list(inputs)))
     return mock.patch.multiple(Settings, **stand_ins)(case)

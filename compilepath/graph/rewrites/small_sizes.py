@@ -50,7 +50,7 @@ def _assumptions(node: fx.Node) -> Iterator[Any]:
     if name == "squeeze":
         dims: Any = (node.args[1:] or (node.kwargs.get("dim"),))[0]
         shape = inputs[0].shape
-        chosen = range(len(shape)) if dims is None else [dims, *node.args[2:]] if isinstance(dims, int) else dims
+        chosen: Any = range(len(shape)) if dims is None else [dims, *node.args[2:]] if isinstance(dims, int) else dims
         yield from (shape[dim] != 1 for dim in chosen if shape)
     elif results and name not in _SAFE_WHEN_EMPTY and not _only_slices(node):
         kept = set() if name in _NORMALISATIONS else {str(size) for each in results for size in each.shape}
