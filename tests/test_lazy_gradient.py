@@ -53,7 +53,7 @@ def plain(value):
     if isinstance(value, numpy.ndarray):
         return torch.from_numpy(value.copy())
     if isinstance(value, torch.Tensor):
-        return value.detach().to_dense().data.clone()
+        return value.detach().to_dense().data.to("cpu", copy=True)
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     return value if isinstance(value, bool | int | float | complex) else None

@@ -10,7 +10,8 @@ _OF_THE_WHOLE = (*_COMPARISONS, "getitem", "iter", "reversed", "repr", "add", "m
 
 def recording(container: Any, members: Mapping[Any, Any], read: set[Any]) -> Any:
     """A stand-in for a dict, named tuple or object, which adds the keys of the members that are read to `read`."""
-    base = type(container)
+    base: Any = type(container)
+    metaclass: Any = type(base)
     names: Collection[Any] = () if isinstance(container, dict) else getattr(base, "_fields", members)
     key_of = dict(zip(names, members))
     built_in = dict if isinstance(container, dict) else tuple if isinstance(container, tuple) else object
@@ -41,7 +42,7 @@ def recording(container: Any, members: Mapping[Any, Any], read: set[Any]) -> Any
     namespace["__hash__"] = namespace.get("__hash__", base.__hash__)  # defining `__eq__` would drop it
     if built_in is dict:
         namespace |= {name: reading_one(name) for name in ("__getitem__", "__contains__", "get")}
-    cls: Any = type(base)(base.__name__, (base,), {**namespace, "__getattribute__": getattribute, "__slots__": ()})
+    cls = metaclass(base.__name__, (base,), {**namespace, "__getattribute__": getattribute, "__slots__": ()})
     if built_in is tuple:
         return tuple.__new__(cls, members.values())
     stand_in = cls.__new__(cls)

@@ -100,7 +100,7 @@ class LazyGradient(Tensor):
         storageless.take_memory(self, value.data if isinstance(value, LazyGradient) else value)
         self.contents = replace(self.contents)  # its aliases keep what they held
 
-    __repr__ = _on_plain_alias("__repr__")
+    __repr__ = _on_plain_alias("__repr__")  # type: ignore[assignment]
     __format__ = _on_plain_alias("__format__")
     __reduce_ex__ = _on_plain_alias("__reduce_ex__")
     __dlpack__ = _on_plain_alias("__dlpack__")

@@ -1,7 +1,7 @@
 """Tells a fault from rounding, by how far eager's own results move when its weights move by a few roundings."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Run(NamedTuple):
         return after - _numbers(before) if is_inexact(before) and before.shape == after.shape else after
 
 
-def is_inexact(value: Any) -> Any:
+def is_inexact(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
