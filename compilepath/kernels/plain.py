@@ -10,88 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compilepath.kernels import transfers
+from compilepath.kernels.plain_check import between, positions
+from compilepath.kernels.plain_check import check as check
 from compilepath.kernels.tables import Step, TableSet, Targets, TargetTable
 from compilepath.kernels.variant import Action
-from compilepath.sparse import faults
-from compilepath.sparse.batch import Bags, Call, RawBags
-from compilepath.sparse.faults import Column
-from compilepath.sparse.keys import KeyOrder
-
-_LARGEST = 2**63 - 2  # that a cell of a report can hold
-
-
-def offsets(raw: RawBags, keys: int) -> tuple[Tensor, Tensor]:
-    """Where each bag's ids and each key's bags begin. Nothing is checked, and the first may have wrapped around."""
-    bags, device = raw.lengths.numel(), raw.ids.device
-    starts = torch.zeros(bags + 1, dtype=torch.int64, device=device)
-    torch.cumsum(raw.lengths, 0, dtype=torch.int64, out=starts[1:])
-    if raw.bags_per_key is None:
-        return starts, torch.arange(keys + 1, device=device) * (bags // keys)
-    sizes = transfers.send(raw.bags_per_key, device)
-    if sizes.size(1) != 1:  # neither a rank's negative size nor a huge one may hide in the sum
-        sizes = torch.where((sizes < 0).any(1), -1, sizes.clamp(max=bags + 1).sum(1))
-    return starts, torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
-
-
-def conclude(report: faults.Report, starts: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The results of a check. A bad batch is left with no bags, so what follows reads and writes no table."""
-    sound = report.sound
-    faults.submit(report)
-    return starts * sound, slots * sound, sound
-
-
-def check(
-    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    ids, lengths, inverse, aligned = raw.ids.long(), raw.lengths.long(), raw.inverse, tables.layout.aligned
-    located = order.locate(tables.layout, inverse is not None)
-    starts, first_bags = offsets(raw, len(order.keys))
-    report, slots = starts.new_zeros((len(located) + 1, len(Column))), starts.new_empty((len(located), 3))
-
-    def note(row: int, column: Column, values: Tensor, bad: Tensor) -> None:
-        """See `faults.decode`."""
-        cells = torch.where(bad, torch.where(values < 0, values, values.clamp(max=_LARGEST) + 1), 0)
-        cells = torch.cat([cells.flatten(), report[row, column, None]])
-        report[row, column].copy_(torch.where(cells.min() < 0, cells.min(), cells.max()))
-
-    def note_lengths(row: int, own: Tensor | bool) -> None:
-        note(row, Column.NEGATIVE_LENGTH, lengths, (lengths < 0) & own)
-        note(row, Column.WRONG_TOTAL, lengths, (lengths > len(ids)) & own)  # or their sum could wrap around
-
-    for row, (key, inverse_row, rows) in enumerate(located):
-        first = first_bags[key].clamp(0, len(lengths))
-        end = torch.maximum(first_bags[key + 1].clamp(max=len(lengths)), first)
-        count = end - first
-        slots[row].copy_(torch.stack([first, count, torch.full_like(first, inverse_row)]))
-        note_lengths(row, _between(len(lengths), first, end))
-        own = _between(len(ids), *starts[torch.stack([first, end])])
-        note(row, Column.BAD_ID, ids, own & ((ids < 0) | (ids >= rows)))
-        if (inverse is not None) != aligned:
-            note(row, Column.WRONG_COUNT, count, count != samples)
-        if inverse is not None:
-            bags = inverse[inverse_row]
-            wrong = (bags < 0) | (bags >= count) if aligned else bags != _positions(samples, bags)
-            note(row, Column.BAD_INVERSE, bags, wrong)
-
-    sizes, bag_count = (
-        first_bags.diff(),
-        len(lengths) if counts is None else counts[1].where(counts[1] >= 0, len(lengths)),
-    )
-    note_lengths(-1, True)
-    note(-1, Column.WRONG_TOTAL, starts[-1], starts[-1] != (len(ids) if counts is None else counts[0]))
-    note(-1, Column.WRONG_COUNT, first_bags[-1], first_bags[-1] != bag_count)
-    note(-1, Column.WRONG_COUNT, sizes, (sizes < 0) | (sizes > len(lengths)))
-    return conclude(faults.Report(report, tables.layout, order.keys), starts, slots)
-
-
-def _positions(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, device=like.device)
-
-
-def _between(count: int, first: Tensor, end: Tensor) -> Tensor:
-    positions = _positions(count, first)
-    return (positions >= first) & (positions < end)
+from compilepath.sparse.batch import Bags, Call
 
 
 def _rows(tensor: Tensor, offset: int, rows: int, width: int) -> Tensor:
@@ -101,7 +24,7 @@ def _rows(tensor: Tensor, offset: int, rows: int, width: int) -> Tensor:
 
 def _sum_into(count: int, index: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
     """Unlike `index_add_`, this repeats exactly on a GPU. Unwanted rows are zeros, and spread so that none is hot."""
-    index = torch.where(wanted, index, _positions(len(index), index) % (count + 1))
+    index = torch.where(wanted, index, positions(len(index), index) % (count + 1))
     sums = rows.new_zeros((count + 1, rows.size(1)))
     return sums.index_put_((index,), torch.where(wanted[:, None], rows, 0), accumulate=True)
 
@@ -113,23 +36,23 @@ class _Feature(NamedTuple):
     ids: Tensor  # 0 where the id is another feature's
     bags: Tensor  # counted from the feature's first
     divisors: Tensor  # per bag, for a mean
-    count: Tensor  # of bags
+    bag_count: Tensor
     place: Tensor
 
     @classmethod
     def of(cls, bags: Bags, index: int, mean: int) -> "_Feature":
         first, count, place = bags.slots[index]
         # After its last bag come empty ones.
-        starts = bags.starts[first + _positions(len(bags.starts) + 1, first).clamp(max=count)]
-        own = _between(len(bags.ids), starts[0], starts[-1])
-        of_ids = torch.searchsorted(starts, _positions(len(own), own), right=True) - 1
+        starts = bags.starts[first + positions(len(bags.starts) + 1, first).clamp(max=count)]
+        own = between(len(bags.ids), starts[0], starts[-1])
+        of_ids = torch.searchsorted(starts, positions(len(own), own), right=True) - 1
         divisors = starts.diff().clamp(1, None if mean else 1)[:, None]
         return cls(own, torch.where(own, bags.ids, 0).long(), torch.where(own, of_ids, 0), divisors, count, place)
 
     def bags_of_samples(self, inverse: Tensor | None, samples: int) -> tuple[Tensor, Tensor]:
         """With which of them exist."""
-        bags = _positions(samples, self.own) if inverse is None else inverse[self.place[None]][0]
-        exists = (bags >= 0) & (bags < self.count)
+        bags = positions(samples, self.own) if inverse is None else inverse[self.place[None]][0]
+        exists = (bags >= 0) & (bags < self.bag_count)
         return torch.where(exists, bags, 0), exists
 
 
@@ -142,8 +65,8 @@ def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
         pooled = _sum_into(len(bags.starts) - 1, feature.bags, values, feature.own) / feature.divisors
         pooled = pooled.to(weight.dtype).float()
         if out.dim() == 1:
-            elements = _positions(len(out), out) - feature.place
-            own = (elements >= 0) & (elements < feature.count * width)
+            elements = positions(len(out), out) - feature.place
+            own = (elements >= 0) & (elements < feature.bag_count * width)
             out.copy_(torch.where(own, pooled.flatten()[torch.where(own, elements, 0)], out))
         else:
             own_bags, exists = feature.bags_of_samples(bags.inverse, len(out))
@@ -156,7 +79,7 @@ def _gradient_of_ids(call: Call, feature: _Feature, column: int, width: int, tab
     if not grad.numel():
         return grad.new_zeros((len(bags.ids), width))
     if grad.dim() == 1:
-        elements = feature.place + feature.bags[:, None] * width + _positions(width, grad)
+        elements = feature.place + feature.bags[:, None] * width + positions(width, grad)
         rows = grad[elements.clamp(max=len(grad) - 1)]
     else:
         own_bags, exists = feature.bags_of_samples(bags.inverse, len(grad))
@@ -219,7 +142,7 @@ def merge(targets: Targets, calls: Sequence[Call], step: Step, entries: object =
         tensors = [_rows(destination, offset, rows, width)]
         tensors += [_rows(each, table.state_offset, rows, state_width) for each in state]
         # What is not real repeats the first row's write. If that is not real either, the last row is written as it is.
-        source = torch.where(real, _positions(len(ids), ids), 0)
+        source = torch.where(real, positions(len(ids), ids), 0)
         ids, changes = ids[source].clamp(max=rows - 1), real[0] if step.sound is None else real[0] & step.sound
         olds = [each[ids] for each in tensors]
         news = _apply(action, grads[source], numbers, *(each.float() for each in olds))

@@ -156,6 +156,12 @@ def test_a_slow_device_is_not_timed(device, monkeypatch):
     assert tuning.fastest_tile(VARIANT, device) is None and len(launched) <= 2
 
 
+def test_a_gpu_is_timed(device, monkeypatch):
+    monkeypatch.setattr(tuning, "_SLOWEST_LAUNCH", float("inf"))
+    monkeypatch.setattr(tuning, "_MOST_SAMPLES", 8)
+    assert tuning.fastest_tile(VARIANT, device) in (candidates(VARIANT) if device.type == "cuda" else [None])
+
+
 def test_the_doctor_runs_the_same_check(device, monkeypatch):
     launched = break_kernels(monkeypatch, "none")
     assert gpu_kernels.examine_device("this one", device).level is Level.OK

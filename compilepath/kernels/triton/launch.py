@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from compilepath._compat.triton import run_kernel
-from compilepath.kernels import plain, transfers
+from compilepath.kernels import transfers
+from compilepath.kernels.plain_check import conclude, offsets
 from compilepath.kernels.tables import Step, TableSet, Target, Targets, group_targets
 from compilepath.kernels.triton import backward, forward, layout
 from compilepath.kernels.triton import check as checking
@@ -62,7 +63,7 @@ def check(
     ids, lengths, _, _, inverse = raw
     located = transfers.keep(tables.locate(order, inverse is not None))
     features, keys, bags = located.size(0), len(order.keys), lengths.numel()
-    starts, first_bags = plain.offsets(raw, keys)
+    starts, first_bags = offsets(raw, keys)
     slots, report = located.new_empty((features, 3)), located.new_zeros((features + 1, len(faults.Column)))
     parts = min(_MOST_CHECKERS, _ceil_div(max(ids.numel(), bags, 1), features * _CHECKED_AT_ONCE))
     _launch(
@@ -74,7 +75,7 @@ def check(
         PADDED=counts is not None,
         BLOCK=_CHECKED_AT_ONCE,
     )
-    return plain.conclude(faults.Report(report, tables.layout, order.keys), starts, slots)
+    return conclude(faults.Report(report, tables.layout, order.keys), starts, slots)
 
 
 def pool_variants(tables: TableSet, bags: Bags, out: Tensor) -> list[Variant]:
@@ -100,8 +101,8 @@ def pool(tables: TableSet, bags: Bags, out: Tensor, builds: Builds = None) -> No
         _launch(forward.pool, (features * parts,), *arguments, build=build)
         if inverse is not None:
             parts = _parts(len(out), build.rows, features)
-            arguments = (pooled, slots, inverse, group.features, out, bag_count, out.stride(0), len(out), parts)
-            _launch(forward.expand, (features * parts,), *arguments, build=build)
+            expanded = (pooled, slots, inverse, group.features, out, bag_count, out.stride(0), len(out), parts)
+            _launch(forward.expand, (features * parts,), *expanded, build=build)
 
 
 class Entries(NamedTuple):

@@ -96,9 +96,11 @@ def room_for(targets: Targets, calls: Sequence[Call]) -> Room:
         shared[same][1].update(keys)
     variable = [call.bags.inverse is not None for call in calls]
     samples = (own * uses * call.grad.size(0) for own, uses, call in zip(variable, plan.use_counts, calls))
-    bags = (own * copies * (call.bags.starts.numel() - 1) for own, copies, call in zip(variable, plan.copies, calls))
+    bag_counts = (
+        own * copies * (call.bags.starts.numel() - 1) for own, copies, call in zip(variable, plan.copies, calls)
+    )
     *first_samples, entries = accumulate(samples, initial=id_entries)
-    *first_bags, bag_rows = accumulate(bags, initial=0)
+    *first_bags, bag_rows = accumulate(bag_counts, initial=0)
     places = list(map(Place, first_entries, first_samples, first_bags))
     return Room(places, id_entries, entries + 1, bag_rows, targets.rows + len(targets.groups) * bag_rows)
 
