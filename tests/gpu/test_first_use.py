@@ -11,7 +11,7 @@ from compilepath import SlowPathWarning
 from compilepath.doctor import gpu_kernels
 from compilepath.doctor.finding import Level
 from compilepath.kernels.triton import checked, launch, trial, tuning
-from compilepath.kernels.triton.tiles import candidates
+from compilepath.kernels.triton.tiles import candidates, untuned
 from compilepath.kernels.variant import Action, Pooling, Variant
 
 VARIANT = Variant(Action.POOL, torch.float32, 8, Pooling.SUM, torch.int64, weighted=False, variable=False)
@@ -62,6 +62,23 @@ def test_a_wrong_kernel_gives_way_to_torchs_operators(device, monkeypatch, kerne
         warnings.simplefilter("error")
         case.train(batches[1:], 9, CLOSE)
     assert {"check", "expand", "dot_rows", "merge"} - set(launched) == {"merge" if kernel == "sum_blocks" else kernel}
+
+
+def test_a_kernel_cannot_pass_on_what_an_earlier_trial_left_in_memory(device, monkeypatch):
+    run, kept = launch.run_kernel, []
+
+    def sums_only_once(kernel, grid, arguments, *rest, **options):
+        given = dict(zip(kernel.arg_names, arguments))
+        if kernel.fn.__name__ == "sum_blocks" and kept:
+            given["block_sums"].copy_(kept[0])
+        else:
+            run(kernel, grid, arguments, *rest, **options)
+        if kernel.fn.__name__ == "merge":
+            kept.append(given["block_sums"])
+
+    monkeypatch.setattr(launch, "run_kernel", sums_only_once)
+    build = untuned(VARIANT._replace(action=Action.SGD))
+    assert trial.fault_of(build, device) is None and "differs" in trial.fault_of(build, device)
 
 
 def test_a_step_whose_kernels_do_not_build_trains_replays_and_masks(device, graphs, monkeypatch):

@@ -1,6 +1,7 @@
 """Runs one variant of the kernels on scratch tables, to compare it with plain torch operators or to time it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ _KEYS = ("b", "a")
 _READERS = (("a", 0), ("b", 0), ("a", 1))  # a table with two keys, and a key with two tables
 _STATES = {Action.ADAGRAD: 1, Action.ROWWISE_ADAGRAD: 1, Action.SPARSE_ADAM: 2}
 _COEFFICIENTS = (0.5, 0.25, 0.5, 0.25, 1.0, 0.25, 0.5, 0.25, 0.5, -1.0)  # large, so that a wrong update shows
+# Each trial has other numbers. Memory is reused, and a kernel that wrote nothing would find the last one's answer.
+_seeds = itertools.count()
 
 
 class Size(NamedTuple):
@@ -54,11 +57,11 @@ def _apart_from_the_step() -> Iterator[list[faults.Report]]:
 
 
 class Scratch:
-    """Tables and a batch, the same on every device. They use none of torch's random numbers."""
+    """Tables and a batch, the same on every device for one seed. They use none of torch's random numbers."""
 
-    def __init__(self, variant: Variant, size: Size, device: torch.device) -> None:
+    def __init__(self, variant: Variant, size: Size, device: torch.device, seed: int = 0) -> None:
         self._variant, self._device = variant, device
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(seed)
         (action, table_type, width, *_), (samples, rows, lengths, hot_share) = variant, size
         features = tuple(
             Feature(key, table, index * width, mean=variant.pooling == Pooling.MEAN and index == 0)
@@ -72,7 +75,8 @@ class Scratch:
         self._targets = group_targets([self.tables], [Target(id(t), action, t, own) for t, own in zip(weights, state)])
         self._contents = [*weights, *(each for own in state for each in own)]
 
-        of_bags = torch.tensor(lengths, device=_HOST)[self._below(len(lengths), len(_KEYS) * samples)]
+        shuffled = torch.randperm(len(_KEYS) * samples, generator=self._generator, device=_HOST)
+        of_bags = torch.tensor(lengths, device=_HOST)[shuffled % len(lengths)]
         starts = torch.nn.functional.pad(of_bags.cumsum(0), (1, 0))
         count = int(starts[-1])
         ids = torch.where(self._below(100, count) < 100 * hot_share, rows // 2, self._below(rows, count))
@@ -127,12 +131,12 @@ class Scratch:
 
 def fault_of(build: Build, device: torch.device) -> str | None:
     """What is wrong with these kernels on this device, if anything. It waits for the device."""
-    variant = build.variant
+    variant, seed = build.variant, next(_seeds)
     size = _SHORT_BAGS if variant.action in (Action.POOL, Action.WEIGHT_GRADIENT) else _HOT_ID
     with _apart_from_the_step():
         return _difference(
-            lambda: Scratch(variant, size, device).results(launch, builds=[build]),
-            Scratch(variant, size, _HOST).results(plain),
+            lambda: Scratch(variant, size, device, seed).results(launch, builds=[build]),
+            Scratch(variant, size, _HOST, seed).results(plain),
             tolerance=max(1e-4, 2 * torch.finfo(variant.table_type).eps),
         )
 
