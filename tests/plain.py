@@ -48,3 +48,29 @@ def asserting(x, index):
     """Here, because pytest rewrites the assertions in a test's own file."""
     assert ((index >= 0) & (index < WIDTH)).all(), "a label is out of range"
     return x
+
+
+def assigned(x, index):
+    x = x.clone()
+    x[torch.arange(x.size(0)), index] = 0.5
+    return x
+
+
+# Ways to use an index, each with whether it takes -1.
+USES = {
+    "cross_entropy": (lambda x, index: F.cross_entropy(x, index), False),
+    "nll_loss": (lambda x, index: F.nll_loss(x.log_softmax(1), target=index, ignore_index=-1), True),
+    "multi_margin_loss": (lambda x, index: F.multi_margin_loss(x, index), False),
+    "binary_cross_entropy": (lambda x, index: F.binary_cross_entropy(x[:, 0].sigmoid(), index / (WIDTH - 1)), False),
+    "one_hot": (lambda x, index: x * F.one_hot(index, WIDTH), False),
+    "gather": (lambda x, index: x.gather(-1, index[:, None]), False),
+    "index_select": (lambda x, index: torch.index_select(x[:8], dim=1, index=index), False),
+    "scatter": (lambda x, index: x.scatter(1, index[:, None], 0.5), False),
+    "index_add": (lambda x, index: x.new_zeros(WIDTH, WIDTH).index_add_(0, index, x / x.size(0)), False),
+    "index_fill": (lambda x, index: x.index_fill(1, index[-1:], 0.5), True),
+    "take": (lambda x, index: x[0].take(index), True),
+    "embedding": (lambda x, index: F.embedding(index, x[:4].T), False),
+    "indexing": (lambda x, index: x[None, :3][..., index], True),
+    "assignment": (assigned, True),
+    "assertion": (asserting, False),
+}

@@ -1,7 +1,9 @@
 """The two files serve every batch size, and survive bad batches, in a process that has only torch."""
 
+import functools
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     EmbeddingLocation,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+from plain import USES, WIDTH
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, KeyedJaggedTensor, PoolingType
 
@@ -156,3 +159,18 @@ def test_no_integers_get_past_the_checks_or_end_the_process(tmp_path):
     flat = exported.flatten(*arguments(700, 9))
     late = (*flat[:8], flat[8].clamp(min=1), *flat[9:])
     serve(tmp_path, model, exported, arguments, [late, *(bad for i in range(len(flat)) for bad in wrapping(flat, i))])
+
+
+def test_no_index_of_the_models_own_ends_the_process(tmp_path):
+    uses = [use for name, (use, _) in USES.items() if name not in ("binary_cross_entropy", "assertion")]
+
+    def arguments(samples, longest):
+        return torch.randn(samples + 8, WIDTH), *(torch.arange(samples + 8) % WIDTH for _ in uses)
+
+    model = Net(lambda net, x, *indices: [use(x, index) for use, index in zip(uses, indices)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "compilepath: the program rejects")  # some of these take the first rows
+        exported = export(model, arguments(30, 0))
+    flat = exported.flatten(*arguments(5000, 0))
+    bad = [spoiled(flat, position, value) for position in range(1, len(flat)) for value in (WIDTH, -(2**63))]
+    serve(tmp_path, model, exported, functools.cache(arguments), bad)

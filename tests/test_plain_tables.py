@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import CLOSE, ROWS, Pair, graphs_compiled, loop_step
 from supported import PLAIN_BAGS, EveryBag, Words, adagrad, words
+from torch import nn
 
 import compilepath
 
@@ -45,3 +46,28 @@ def test_copies_are_independent_and_tables_are_freed():
     torch.compiler.reset()
     gc.collect()
     assert table() is None
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_padding_is_skipped_whatever_its_row_holds(mode):
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bag, self.scale = nn.EmbeddingBag(5, 4, mode=mode, padding_idx=2), nn.Parameter(torch.ones(()))
+            self.bag.weight.data[2] = torch.inf
+
+        def forward(self, ids, offsets, weights):
+            return self.bag(ids, offsets, weights * self.scale if mode == "sum" else None).sin().sum()
+
+    Pair(Padded).train(
+        [(torch.arange(n) % 5, torch.tensor([0, 2, 3, 3]).clamp(max=n), torch.rand(n)) for n in (9, 14, 3, 1, 0)]
+    )
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_table_too_wide_for_a_kernels_stack_is_left_to_torch():
+    class Prefixes(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids).square().mean()
+
+    Pair(lambda: Prefixes(2, 2_500_000)).train([torch.tensor([0, 1, 1])])

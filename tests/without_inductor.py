@@ -12,7 +12,10 @@ EVERY_ENTRY = os.environ.get("COMPILEPATH_TEST_ALL") == "1"
 UNDER_INDUCTOR = os.environ.get("COMPILEPATH_TEST_INDUCTOR") == "1" or EVERY_ENTRY
 
 
+def interpret(graph, inputs, *settings):
+    return torch._dynamo.lookup_backend("aot_eager")(graph, list(inputs))
+
+
 @pytest.fixture
 def without_inductor(monkeypatch):
-    interpret = torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr(compiler, "run_inductor", lambda graph, inputs, *settings: interpret(graph, list(inputs)))
+    monkeypatch.setattr(compiler, "run_inductor", interpret)

@@ -17,6 +17,7 @@ from compilepath.kernels.tables import Kernels, TableSet
 from compilepath.kernels.variant import TABLE_TYPES
 from compilepath.optim.backward import TrainedLookup
 
+_WIDEST = 1 << 16  # kernels keep several rows on a thread's stack
 _PLAIN_OPTIONS = {"max_norm": None, "padding_idx": None, "scale_grad_by_freq": False}
 _OPTIONS: dict[type[nn.Module], Any] = {
     nn.Embedding: attrgetter(*_PLAIN_OPTIONS, "sparse"),
@@ -100,6 +101,8 @@ def read_weight(name: str, weight: Any, watch: Watch) -> Tensor:
     watch.memory(weight)
     if weight.dtype not in TABLE_TYPES or not weight.is_contiguous() or not weight.size(-1):
         raise Unfusable(f"table {name!r} is not a contiguous float32, float16 or bfloat16 matrix")
+    if weight.dim() == 2 and weight.size(1) > _WIDEST:
+        raise Unfusable(f"table {name!r} has more than {_WIDEST} columns")
     return weight
 
 

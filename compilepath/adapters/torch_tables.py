@@ -152,12 +152,24 @@ def _bag(handle: Tensor, trainable: bool, ids: Tensor, width: int, dtype: torch.
     handle, kept = handle if trainable else handle.detach(), ids != padding
     if mode == "max":
         return _largest(handle, ids, lengths, kept, width, site).to(dtype)
-    if padding < 0:
-        return _pooled(handle, ids, lengths, weights, _MEAN if mode == "mean" else _SUM, width, site)[0].to(dtype)
-    sums, starts = _pooled(handle, ids, lengths, kept.float() if weights is None else weights * kept, _SUM, width, site)
-    if mode == "mean":
-        sums = sums / exclusive_sums(kept)[starts].diff().clamp(min=1)[:, None]
-    return sums.to(dtype)
+    bags = lengths.size(0)
+    if padding >= 0:
+        ids, lengths, weights = _padding_last(handle, ids, lengths, weights, kept)
+    return _pooled(handle, ids, lengths, weights, _MEAN if mode == "mean" else _SUM, width, site)[0][:bags].to(dtype)
+
+
+def _padding_last(
+    handle: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None, kept: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Moves padding ids to one more bag. A weight of zero would not do: times an infinity it gives NaN."""
+    token, places = torch.full((1,), _TOKEN, device="cpu"), torch.arange(ids.size(0), device=ids.device)
+    checked_weights = None if weights is None else weights.detach()
+    starts, _, _ = check_bags(handle.detach(), token, ids, lengths, checked_weights, None, None, lengths.size(0), 2)
+    kept_before, total = exclusive_sums(kept), kept.sum(0, keepdim=True)
+    moved = torch.where(kept, kept_before[places], total + places - kept_before[places])
+    order = torch.zeros_like(places).scatter(0, moved, places)
+    lengths = torch.cat([kept_before[starts].diff(), ids.size(0) - total])
+    return ids[order], lengths, None if weights is None else torch.where(kept, weights, 0)[order]
 
 
 def _largest(handle: Tensor, ids: Tensor, lengths: Tensor, kept: Tensor, width: int, site: int) -> Tensor:

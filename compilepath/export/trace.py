@@ -14,6 +14,7 @@ from compilepath._compat import export as compat
 from compilepath.adapters import export as adapters
 from compilepath.adapters.export.errors import ExportError
 from compilepath.adapters.export.scope import tracing
+from compilepath.adapters.export.torch_operators import checked_call
 from compilepath.errors import InvalidBatchError
 from compilepath.export import graph, sizes
 from compilepath.export.arguments import Arguments
@@ -100,4 +101,6 @@ class _Operators(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        return self._replacements.get(func, func)(*args, **(kwargs or {}))
+        if func in self._replacements:
+            return self._replacements[func](*args, **(kwargs or {}))
+        return checked_call(func, args, kwargs or {})

@@ -3,6 +3,7 @@
 import argparse
 import faulthandler
 import itertools
+import logging
 import multiprocessing
 import sys
 import time
@@ -11,8 +12,10 @@ import warnings
 
 import torch
 import torch._inductor.compile_fx
+from without_inductor import interpret
 
 import compilepath
+from compilepath._compat import compiler
 from differential.compare import run
 
 
@@ -37,7 +40,11 @@ def main():
     parser.add_argument("seeds", type=int, nargs="*", help="run these, and print each step")
     parser.add_argument("--first", type=int, default=0, help="the seed to count up from")
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--without-inductor", action="store_true", help="interpret the graphs, to try more seeds")
     arguments = parser.parse_args()
+    logging.getLogger("compilepath").setLevel(logging.ERROR)
+    if arguments.without_inductor:
+        compiler.run_inductor = interpret
     end, failed, count = time.monotonic() + 60 * arguments.minutes, [], 0
     for seed in arguments.seeds or itertools.takewhile(
         lambda _: time.monotonic() < end, itertools.count(arguments.first)

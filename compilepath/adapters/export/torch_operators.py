@@ -1,5 +1,6 @@
 """torch's own lookups, with their indices checked: in a package, a bad one would end the process."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from compilepath.adapters.export.errors import ExportError
 from compilepath.adapters.export.scope import forbid
 from compilepath.adapters.export.segments import Size, count_to, differences
 from compilepath.adapters.export.tables import BAD_ID
+from compilepath.sparse.indices import with_checked_indices
 
 _BAD_INDEX = "an index is outside the tensor it selects from"
 
@@ -81,40 +83,48 @@ def _embedding_bag(
     )
 
 
-def _along_dim(original: Any) -> Any:
-    def checked(input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
-        index = _within(index, 0, input.size(dim), _BAD_INDEX) if input.dim() else index
-        return original(input, dim, index, **options)
+class _Checker:
+    """For `with_checked_indices`."""
 
-    return checked
+    def example(self, value: Any) -> Any:
+        return value
+
+    def size(self, tensor: Tensor, dim: int | None) -> Size:
+        return tensor.numel() if dim is None else tensor.size(dim)
+
+    def within(self, index: Tensor, size: Size, wraps: bool, ignored: int | None) -> Tensor:
+        if ignored is None:
+            return _within(index, -size if wraps else 0, size, _BAD_INDEX)
+        return torch.where(
+            index == ignored, index, self.within(index.masked_fill(index == ignored, 0), size, wraps, None)
+        )
 
 
-def _is_index(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dim() > 0 and item.dtype in (torch.int32, torch.int64)
+def checked_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Any of torch's functions. Those that take indices get them checked."""
+    args, kwargs = with_checked_indices(function, args, kwargs, _Checker())
+    return function(*args, **kwargs)
 
 
 def _getitem(tensor: Tensor, index: Any) -> Any:
-    items = list(index) if isinstance(index, tuple) else [index]
-    if not any(map(_is_index, items)) or not all(
-        item is None or item is ... or type(item) in (int, slice) or _is_index(item) for item in items
-    ):
-        return tensor[index]
-    dim, dims = 0, []
-    for place, item in enumerate(items):
-        if item is ...:
-            dim = tensor.dim() - sum(later is not None for later in items[place + 1 :])
-        elif item is not None:
-            if _is_index(item):
-                items[place] = _within(item, -tensor.size(dim), tensor.size(dim), _BAD_INDEX)
-                dims.append(dim)
-            dim += 1
-    constant_shape = all(type(size) is int for item in items if _is_index(item) for size in item.shape)
-    if constant_shape and dims == [1, 2] and len(items) == tensor.dim() == 3 and items[0] == slice(None):
+    (_, index), _ = with_checked_indices("getitem", (tensor, index), {}, _Checker())
+    if tensor.dim() == 3 and isinstance(index, tuple) and len(index) == 3 and _are_pairs(*index):
         # DLRM's triangle of interactions. With one index in place of two, a package gathers it much faster.
-        rows, columns = (items[dim].long() % tensor.size(dim) for dim in dims)
+        rows, columns = (index[dim].long() % tensor.size(dim) for dim in (1, 2))
         flat = rows * tensor.size(2) + columns
         return tensor.flatten(1).gather(1, flat.flatten().expand(tensor.size(0), -1)).unflatten(1, flat.shape)
-    return tensor[tuple(items)]
+    return tensor[index]
+
+
+def _are_pairs(whole: Any, *indices: Any) -> bool:
+    return (
+        isinstance(whole, slice)
+        and whole == slice(None)
+        and all(
+            isinstance(each, Tensor) and each.dim() and each.dtype in (torch.int32, torch.int64) for each in indices
+        )
+        and all(type(size) is int for each in indices for size in each.shape)
+    )
 
 
 def register(adapters: Adapters) -> None:
@@ -122,6 +132,5 @@ def register(adapters: Adapters) -> None:
         functional.embedding: _embedding,
         functional.embedding_bag: _embedding_bag,
         Tensor.__getitem__: _getitem,
-        **{op: _along_dim(op) for op in (torch.gather, Tensor.gather, torch.index_select, Tensor.index_select)},
     }
     adapters.operators |= replacements
