@@ -55,19 +55,19 @@ class Run:
         torch.manual_seed(0)
         ranker = Ranker(int(visits.users.max()) + 1, int(visits.movies.max()) + 1).to(device)
         self.device, self.optimizers = device, [torch.optim.Adam(ranker.head.parameters(), lr=1e-3)]
-        self.model = self.scorer = ranker
         if sharded:
             self.model = shard(ranker, device, ADAGRAD)
-            self.scorer = compilepath.compile(self.model)
         else:
+            self.model = ranker
             self.optimizers.append(torch.optim.Adagrad(ranker.tables.parameters(), **ADAGRAD))
+        self.scorer = compilepath.compile(self.model) if sharded or device.type != "cpu" else self.model
 
     def moved(self, batch: Batch) -> Batch:
         return batch[0].to(self.device), batch[1].to(self.device)
 
 
 class Eager(Run):
-    """Never sharded, so it trains on the mean of all ranks' losses."""
+    """The reference. It is on the CPU and not sharded, so it trains on the mean of all ranks' losses."""
 
     def losses(self, rounds: Iterator[list[Batch]], rank: int) -> Iterator[Tensor]:
         for batches in rounds:
@@ -149,7 +149,7 @@ def popularity_auc(visits: Visits) -> float:
 def train(visits: Visits, options: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if options.sharded else (0, 1)
     compiled = (Pipelined if options.pipeline else Compiled)(visits, device, options.sharded)
-    runs, clock = {"eager": Eager(visits, device), "compiled": compiled}, Clock()
+    runs, clock = {"eager": Eager(visits, torch.device("cpu")), "compiled": compiled}, Clock()
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for epoch in range(options.epochs):
         losses: dict[str, list[float]] = {name: [] for name in runs}
@@ -173,7 +173,7 @@ def train(visits: Visits, options: argparse.Namespace, device: torch.device) -> 
     report(f"{'popularity':10}  held-out AUC {popularity_auc(visits):.4f}")
     for name, run in runs.items():
         first, median = seconds[name][0], statistics.median(seconds[name][1:] or seconds[name])
-        timing = f"{1e3 * median:.2f} ms a step, after a first step of {first:.1f} s"
+        timing = f"{1e3 * median:.2f} ms a step on {run.device}, after a first step of {first:.1f} s"
         report(f"{name:10}  held-out AUC {held_out_auc(run, visits):.4f}, {timing}")
 
 
