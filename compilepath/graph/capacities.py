@@ -16,10 +16,11 @@ from compilepath.graph.nodes import calls_to, value
 from compilepath.ops.library import CHECKS, owner_if_handle
 from compilepath.ops.lookup import check_bags, hand_over, pool, weight_gradient
 from compilepath.ops.picks import add_rows, pick_rows
+from compilepath.ops.ranges import check_range
 
 aten = torch.ops.aten
 _LOOKUPS = (check_bags, pool, hand_over, weight_gradient)  # the host's share of these is the same at every step
-_GATHERS = (pick_rows, add_rows)
+_ALL_ON_DEVICE = (pick_rows, add_rows, check_range)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten.reshape.default)
 _SIZES = (aten.sym_size.int, aten.sym_numel.default)
@@ -145,7 +146,7 @@ def _require_recordable(node: fx.Node) -> None:
     tags, name = getattr(node.target, "tags", ()), str(node.target)
     if torch.Tag.data_dependent_output in tags or (_has_sizes(node) and free_unbacked_symbols(node.meta["val"])):
         raise NotReplayable("a size or a number in it depends on the batch's contents")
-    if node.target in (*_LOOKUPS, *_GATHERS) or node.target in collectives.STAND_INS:
+    if node.target in (*_LOOKUPS, *_ALL_ON_DEVICE) or node.target in collectives.STAND_INS:
         return
     if torch.Tag.cudagraph_unsafe in tags or "c10d" in name or name in ("cond", "while_loop"):
         raise NotReplayable(f"{name} needs the host at every step")

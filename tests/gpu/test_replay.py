@@ -199,6 +199,23 @@ def test_a_refused_recording_leaves_random_numbers_and_the_allocator_working(gpu
     assert len(addresses) <= 2
 
 
+@pytest.mark.quick
+def test_a_replay_checks_the_models_own_indices(gpu, monkeypatch):
+    class Classifying(Plain):
+        def forward(self, batch):
+            _, scores = super().forward(batch)
+            return nn.functional.cross_entropy(torch.stack([scores, -scores], 1), batch.labels.long()), scores
+
+    delay_verdicts(monkeypatch)
+    twins = Twins(gpu, lambda device: Classifying().to(device), **REPLAY)
+    good = [each._replace(labels=(each.labels > 0).float()) for each in batches(0, 6)]
+    twins.train(good[:3])
+    twins.refuse(good[3]._replace(labels=good[3].labels + 7), "step 4: ")
+    twins.train(good[3:], steady=True)
+    twins.check()
+    assert twins.step._training.recorder.replayed == 4
+
+
 def test_dropout_draws_new_numbers_in_each_replay(gpu):
     class Dropping(Plain):
         def forward(self, batch):
