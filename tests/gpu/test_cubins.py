@@ -81,11 +81,10 @@ def narrow_row_bits(kernel, build):
     return sum(map(int, types)) * rows * lanes // (32 * build.warps) - 128 * wide
 
 
-def reductions_over_rows(kernel):
-    """The layouts of the tiles whose rows are summed across threads. They decide the order of those sums."""
-    code = kernel.asm["ttgir"]
-    layouts = dict(re.findall(r"(#\w+) = (#ttg\.\w+<.*>)", code))
-    return [layouts[name] for name in re.findall(r"\}\) : \(tensor<\d+x\d+xf32, (#\w+)>\)", code)]
+def terms_of_reductions(kernel):
+    """How many floats each one adds. Of more than two, the tile's layout would decide the order."""
+    found = re.findall(r'"tt.reduce".*?axis = (\d).*?\}\) : \(tensor<([\dx]+)x(\w+)', kernel.asm["ttgir"], re.DOTALL)
+    return {int(shape.split("x")[int(axis)]) for axis, shape, element in found if element == "f32"}
 
 
 # SparseAdam and half precision hold the most; narrow and unaligned rows have the most addresses.
@@ -111,7 +110,7 @@ if os.environ.get("COMPILEPATH_ALL_CUBINS"):  # too slow for every run
     ("architecture", "action", "dtype", "width"), CASES, ids=lambda each: getattr(each, "name", str(each))
 )
 def test_every_tile_is_lean_and_moves_whole_vectors(compiled, tmp_path, architecture, action, dtype, width):
-    variant, orders = variant_of(action, dtype, width), set()
+    variant, terms = variant_of(action, dtype, width), set()
     for tile in candidates(variant):
         build = Build(variant, tile)
         kernels = compiled(architecture, launches_of(build))
@@ -120,9 +119,9 @@ def test_every_tile_is_lean_and_moves_whole_vectors(compiled, tmp_path, architec
             assert registers <= MOST_REGISTERS and not spilled, (name, tile)
             if name in ROW_KERNELS and variant.alignment == 16:
                 assert narrow_row_bits(kernel, build) <= 0, (name, tile)
-        orders.add(tuple(each for kernel in kernels.values() for each in reductions_over_rows(kernel)))
-    assert len(orders) == 1, "the tile decides the order of a sum"
-    assert orders != {()} or action not in (Action.ROWWISE_ADAGRAD, Action.WEIGHT_GRADIENT) or width == 1
+            terms |= terms_of_reductions(kernel)
+    sums_rows = action in (Action.ROWWISE_ADAGRAD, Action.WEIGHT_GRADIENT, Action.SQUARED_NORM) and width > 1
+    assert terms == ({2} if sums_rows else set())
 
 
 def test_a_table_at_an_odd_address_spills_nothing(compiled, tmp_path):

@@ -22,6 +22,7 @@ from compilepath.kernels.triton.rows import (
     read,
     rounded,
     row_at,
+    row_sums,
     write,
 )
 
@@ -204,7 +205,7 @@ def _update(
         tl.debug_barrier()
     elif ACTION == ROWWISE_ADAGRAD:
         first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, 1, 1)
-        total = read(first_state, present, TABLE_TYPE) + tl.sum(grad * grad, 1, keep_dims=True) / WIDTH
+        total = read(first_state, present, TABLE_TYPE) + row_sums(grad * grad) / WIDTH
         move = grad / (tl.sqrt_rn(total) + epsilon)
         tl.debug_barrier()
         write(first_state, total, present, TABLE_TYPE)
@@ -281,7 +282,7 @@ def merge(
             grad *= tl.load(scale)
         grad = tl.where(lanes < WIDTH, rounded(grad, TABLE_TYPE), 0.0)
         if ACTION == SQUARED_NORM:
-            tl.store(norms + run, tl.sum(grad * grad, 1, keep_dims=True), present)
+            tl.store(norms + run, row_sums(grad * grad), present)
         else:
             row = tl.load(run_keys + run, present, other=0) - tl.load(table + 7)
             _update(grad, row, table, numbers, present, ACTION, TABLE_TYPE, WIDTH, ALIGNMENT)
@@ -316,5 +317,5 @@ def dot_rows(
         row = row_at(tl.load(table), key - tl.load(table + 7), TABLE_TYPE, WIDTH, ALIGNMENT)
         source = floats_at(tl.load(records + 2 * entry, ours, other=0), 0, POOLED_ALIGNMENT)
         products = read(row + lanes, mask, TABLE_TYPE) * rounded(tl.load(source + lanes, mask, other=0), TABLE_TYPE)
-        tl.store(out + entry, tl.sum(products, 1, keep_dims=True) * factor, ours)
+        tl.store(out + entry, row_sums(products) * factor, ours)
         tile += tl.num_programs(0) * ROWS

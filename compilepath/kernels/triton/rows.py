@@ -39,6 +39,14 @@ def largest(of_rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_sums(values: tl.tensor) -> tl.tensor:
+    """[ROWS, 1], by adding neighbours. One `tl.sum` would add in the order of whichever layout the tile got."""
+    if values.shape[1] > 1:
+        values = row_sums(tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)), 2))
+    return values
+
+
+@triton.jit
 def widen(stored: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl.tensor:
     if TABLE_TYPE > FLOAT16:
         stored = (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True)

@@ -1,7 +1,7 @@
 """The shapes that a table kernel's tile may have.
 
-The candidates differ only in how many rows a thread holds and has in flight. The threads that share a row, and the
-order of every sum, are the same for all, so the choice cannot change a result.
+The candidates differ only in how many rows a thread holds and has in flight. The order of every sum is the same for
+all, so the choice cannot change a result.
 """
 
 from typing import NamedTuple
