@@ -21,25 +21,35 @@ import fbgemm_models as fb
 import supported
 from support import loop_step
 from torchrec.modules import fused_embedding_modules as fused
+from torchrec.modules import mc_modules
 
 PAGE = (Path(__file__).parents[2] / "docs" / "support.md").read_text()
 CLAIMS = {row: claims for row, *claims in re.findall(r"^\| (.+) \| (One|Split) \| (\w+) \|$", PAGE, re.MULTILINE)}
 FBGEMM_TABLES = (fb.SplitTableBatchedEmbeddingBagsCodegen, fb.DenseTableBatchedEmbeddingBagsCodegen)
 
 
+def _replacing(module, **names):
+    return SimpleNamespace(**{**vars(module), **names})
+
+
 def built_on(device, build, monkeypatch):
-    """FBGEMM's modules cannot be moved, so they are made for the device."""
+    """FBGEMM's tables and TorchRec's collision modules cannot be moved, so they are made for the device."""
+
+    def collisions(rows, _, *rest):
+        return mc_modules.MCHManagedCollisionModule(rows, device, *rest)
+
     with monkeypatch.context() as patch:
         if device.type == "cuda":
             patch.setattr(fb, "EmbeddingLocation", SimpleNamespace(HOST=fb.EmbeddingLocation.DEVICE))
             patch.setattr(fb, "ComputeDevice", SimpleNamespace(CPU=fb.ComputeDevice.CUDA))
             patch.setattr(fb, FBGEMM_TABLES[1].__name__, lambda *specs, use_cpu: FBGEMM_TABLES[1](*specs))
             bags = functools.partial(fused.FusedEmbeddingBagCollection, device=device)
-            patch.setattr(
-                supported, "fused_embedding_modules", SimpleNamespace(**{**vars(fused), bags.func.__name__: bags})
-            )
+            patch.setattr(supported, "fused_embedding_modules", _replacing(fused, FusedEmbeddingBagCollection=bags))
+            patch.setattr(supported, "mc_modules", _replacing(mc_modules, MCHManagedCollisionModule=collisions))
         torch.manual_seed(0)
         model = build().to(device)
+    if getattr(model, "wanted", None) is not None:
+        model.wanted = model.wanted.to(device)
     for module in model.modules():  # the devices draw different numbers
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -66,8 +76,8 @@ def arguments_of(each):
 @pytest.mark.parametrize("row", CLAIMS)
 def test_a_row(gpu, row, monkeypatch):
     (graph, kernels), case = CLAIMS[row], supported.CASES[row]
-    if kernels == "FBGEMM" and "simcuda" in sys.modules:
-        pytest.skip("the simulator cannot compute FBGEMM's own kernels")
+    if "simcuda" in sys.modules and (kernels == "FBGEMM" or "on the CPU" in row):
+        pytest.skip("the simulator cannot compute FBGEMM's own kernels, or Adagrad on a sparse gradient")
     ours, eager = (built_on(device, case.build, monkeypatch) for device in (gpu, torch.device("cpu")))
     for mine, theirs in zip(weights_of(ours), weights_of(eager), strict=True):
         mine.copy_(theirs)
@@ -75,7 +85,7 @@ def test_a_row(gpu, row, monkeypatch):
     close = {**case.close, "rtol": max(case.close["rtol"], 1e-3), "atol": max(case.close["atol"], 1e-4)}
     with warnings.catch_warnings(record=True) as caught, sdpa_kernel(SDPBackend.MATH):
         warnings.simplefilter("always", compilepath.SlowPathWarning)
-        for each in [*case.batches, *case.batches[:1] * 3]:  # the last is replayed
+        for each in [*case.batches, *case.batches[:1] * 4]:  # the last is replayed
             moved, arrived = Copier(gpu).send(arguments_of(each))
             arrived.synchronize()
             output, expected = step(*moved), loop_step(eager, optimizer, *arguments_of(each))
@@ -83,6 +93,5 @@ def test_a_row(gpu, row, monkeypatch):
     step.check()
     torch.testing.assert_close(weights_of(ours), weights_of(eager), check_device=False, **close)
     slow = [str(each.message) for each in caught if each.category is compilepath.SlowPathWarning]
-    print(step._training.recorder.replayed, "replayed", slow)
     assert graph == "Split" or "on the CPU" in row or all("without a CUDA graph" in each for each in slow), slow
     assert slow or step._training.recorder.replayed
