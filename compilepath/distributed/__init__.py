@@ -44,6 +44,9 @@ class ShardedModel(Protocol):
     def finish_backward(self) -> None:
         """After a backward pass outside the graph: averages each `.grad`, by the same collectives as `average`."""
 
+    def note_failure(self, error: BaseException) -> None:
+        """This rank alone has failed in a step, so any later call raises."""
+
     def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a compiled `module` whose backward pass the user runs."""
 

@@ -23,4 +23,4 @@ class BagCapacities:
             if 4 * self._capacities.sum() > 5 * wanted.sum():  # an outlier has set them
                 self._capacities = wanted
             self._largest, self._batches = np.zeros_like(bags), 0
-        return self._capacities
+        return np.minimum(self._capacities, np.maximum(bags, samples))

@@ -20,10 +20,11 @@ from compilepath.errors import InvalidBatchError
 
 class Model(Protocol):
     ranks: Ranks
-    replays: bool
     stream: streams.SideStream
 
     def mode(self) -> object: ...
+
+    def pads(self) -> bool: ...
 
     def known_inputs(self, forward: Callable[..., Any]) -> Found | None: ...
 
@@ -75,7 +76,7 @@ class CallExchange:
                         raise Lost(f"{site.step} is a {type(features).__name__}, not a KeyedJaggedTensor")
                     self._features.append(features)
                     raw = raw_bags(features, site.port.placement.layout.weighted)
-                    outgoing.append(site.port.sender.pack(key_order(features), raw, model.replays))
+                    outgoing.append(site.port.sender.pack(key_order(features), raw, model.pads()))
                 for check, step in checks:
                     with suppress(Lost):
                         check(step.follow(call))

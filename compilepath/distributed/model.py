@@ -43,7 +43,7 @@ class Sharded:
             raise NotImplementedError("a DistributedModelParallel whose dense part uses FSDP is not supported")
         device = torch.empty(0, device=self._wrapper.device).device
         self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
-        self.replays = replays
+        self._replays = replays
         self.stream, self._copier = streams.SideStream(device), streams.Copier(device)
         adapters.install()
         self._wrapped: Any = None
@@ -132,6 +132,10 @@ class Sharded:
     def mode(self) -> object:
         """When this changes, the inputs must be found again."""
         return self.module.training, tuple(id(each) for each in TAKE_SIZES if each in self._modules)
+
+    def pads(self) -> bool:
+        """Only training is replayed, and evaluation often has larger batches."""
+        return self._replays and self.module.training
 
     def known_inputs(self, forward: Callable[..., Any]) -> Found | None:
         return self._found.get((forward, self.mode()))

@@ -1,5 +1,6 @@
 """A whole training step, compiled."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -153,6 +154,13 @@ class Program:
             self._plan.holds(inputs)
         return self._plan
 
+    def _take_back(self, plan: Plan) -> None:
+        """For a step that the device has refused."""
+        plan.commit(-1)
+        if self._training.sharded is not None:
+            refusal = InvalidBatchError("its device refused a batch after the other ranks had trained on it")
+            self._training.sharded.note_failure(refusal)
+
     def run(self, inputs: Sequence[Any], arguments: Sequence[Any], reports: list[faults.Report]) -> Sequence[Any]:
         """`arguments` are for the graph of gradients. `reports` has those of a forward pass that ran apart."""
         plan = self._current_plan(inputs)
@@ -177,7 +185,7 @@ class Program:
             raise
         plan.commit()
         if reports:
-            self._training.verdicts.add(reports, lambda: plan.commit(-1))
+            self._training.verdicts.add(reports, functools.partial(self._take_back, plan))
         if plan.unowned:
             tensors = [inputs[each] if isinstance(each, int) else each for each in plan.unowned]
             torch.autograd.backward(tensors, results[self._outputs : self._outputs + len(tensors)])

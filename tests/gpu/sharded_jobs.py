@@ -21,13 +21,22 @@ import compilepath
 GPU = torch.device("cuda", 0)
 
 
-def pair_of(route, **options):
+class Indexing(Ranker):
+    def __init__(self, specs):
+        super().__init__(specs)
+        self.register_buffer("gains", torch.linspace(0.5, 1, 9))
+
+    def embed(self, batch):
+        return super().embed(batch) * self.gains[batch.labels.abs().long(), None]
+
+
+def pair_of(route, kind=Ranker, **options):
     specs = {
         "first": Spec("ab", on(0), optimizer=(RowWiseAdagrad, {"lr": 0.1, "eps": 1e-3})),
         "rows": Spec("c", ROW_WISE, mean=True),
         "replica": Spec("d", REPLICATED),
     }
-    return Pair(lambda: Ranker(specs), {"tables": specs}, route, device=GPU, **options)
+    return Pair(lambda: kind(specs), {"tables": specs}, route, device=GPU, **options)
 
 
 def steadily(graph_launches):
@@ -35,11 +44,11 @@ def steadily(graph_launches):
     return never_draining(graph_launches) if dist.get_world_size() == 1 else contextlib.nullcontext()
 
 
-def pipeline(mode=None, variable=False, on_device=False):
+def pipeline(mode=None, variable=False, on_device=False, kind=Ranker):
     def batch(step, rank=None):
         return harness.batch(step, rank, samples=6, variable=variable)
 
-    pair, batches = pair_of("pipeline", mode=mode), [batch(step) for step in range(8)]
+    pair, batches = pair_of("pipeline", kind, mode=mode), [batch(step) for step in range(8)]
     batches[3].features.values()[0] = -1
     if on_device:
         batches = [each._make(part.to(GPU) for part in each) for each in batches]
@@ -55,10 +64,21 @@ def pipeline(mode=None, variable=False, on_device=False):
     pair.check()
     if mode:
         assert pair.pipeline._step._training.recorder.replayed >= 3
+    return pair
 
 
 def replayed_pipeline():
-    pipeline("reduce-overhead", variable=True)
+    """In the end one rank's device refuses a label. The replicas then differ, so that rank must not go on."""
+    pair, bad = pipeline("reduce-overhead", variable=True, kind=Indexing), harness.batch(8, samples=6, variable=True)
+    if dist.get_rank():
+        pair.step(bad)
+        return
+    bad.labels[0] = 100
+    with pytest.raises(compilepath.InvalidBatchError):
+        pair.step(bad)
+        pair.pipeline.detach()
+    with pytest.raises(RuntimeError, match="out of step"):
+        pair.step(bad)
 
 
 def step_from_the_host():

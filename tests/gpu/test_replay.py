@@ -4,12 +4,14 @@ import copy
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from twins import ROWS, Plain, Twins, delay_verdicts, plain_batch
 
 from compilepath._compat.compiler import graphs_compiled
+from compilepath.distributed.bag_capacities import BagCapacities
 from compilepath.errors import SlowPathWarning
 from compilepath.graph import capture, replay
 from compilepath.graph.capacities import capacity_for, is_snug
@@ -227,3 +229,12 @@ def test_dropout_draws_new_numbers_in_each_replay(gpu):
     )
     kept = [twins.step(batch)[1] != 0 for _ in range(7)]
     assert len({tuple(each.flatten().tolist()) for each in kept}) == 7
+
+
+def test_a_sharded_variable_batch_keeps_its_sizes_and_recovers_from_an_outlier():
+    capacities, noise, seen = BagCapacities(20), np.random.default_rng(0), []
+    for number in range(3000):
+        bags = noise.poisson(4000 if number == 500 else 500, 20)
+        seen.append(capacities.holding(bags, 4096))
+        assert (bags <= seen[-1]).all() and (seen[-1] <= np.maximum(bags, 4096)).all()
+    assert len({tuple(each) for each in seen}) <= 5 and seen[-1].sum() < 1.5 * 500 * 20
