@@ -4,6 +4,7 @@ import pytest
 import torch
 from plain import WIDTH, is_one_graph, sample, samples, scorers, squares
 from support import Pair, Ranker, batch, graphs_compiled, slow_warnings
+from supported import PLAIN_BAGS, EveryBag
 from torch import nn
 from torch.nn import functional as F
 
@@ -81,3 +82,21 @@ def test_a_group_or_its_parameters_may_be_replaced_in_place():
     for model, optimizer in zip(pair.models, pair.optimizers):
         optimizer.param_groups[0]["params"][0] = model.head.weight
     pair.train([batch(1)])
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_variable_batch_may_have_bags_and_no_samples():
+    def summed(model, batch):
+        return model(batch)[1].sum()
+
+    pair = Pair(loss_fn=summed)
+    pair.step(batch(0, 0, variable=True))
+    pair.check()
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_the_backend_alone_takes_a_batch_of_one_second():
+    def one_sample():
+        return torch.tensor([3]), torch.tensor([0, 1]), torch.ones(1), torch.tensor([[1, 2, 3]])
+
+    Pair(lambda: EveryBag(sparse=False), route="backend").train([PLAIN_BAGS[0], one_sample])

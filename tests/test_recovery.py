@@ -24,6 +24,11 @@ def test_two_towers_that_only_a_diagonal_relates():
     Pair(Towers).train([*samples(9, 12), lambda: (sample(5)[0], sample(8)[0]), lambda: (sample(8)[0], sample(5)[0])])
 
 
+@pytest.mark.usefixtures("without_inductor")
+def test_a_model_that_traces_only_for_sizes_from_two_up():
+    scorers(lambda model, x, labels: (x[:256] @ x[:256].T).log_softmax(1).diagonal().mean()).train(samples(9, 1))
+
+
 @pytest.mark.parametrize("route", ["step", "wrapper", "pipeline"])
 @pytest.mark.parametrize(
     "stage", [(lowering, "_compile_fx_inner"), (compiler, "_compile_fx"), (rewrites, "join_slices")], ids=lambda s: s[1]

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from compilepath._compat.lowering import lower
 from compilepath._compat.old_inductor import with_empty_softmax
 from compilepath._compat.probe import require
+from compilepath._compat.shapes import fixing_small_sizes_on_failure
 from compilepath.errors import CompilerFailed
 
 if TYPE_CHECKING:
@@ -42,7 +43,6 @@ NOT_ONE_GRAPH = tuple(
     require(f"torch._dynamo.exc:{name}")
     for name in ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
 )
-RESTART = require("torch._dynamo.exc:RestartAnalysis")  # a backend's way to have the frame traced again
 COMPILER_FAILURES = (CompilerFailed,)
 
 _WITHOUT_AUTOGRAD_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
@@ -79,7 +79,7 @@ def run_inductor(
     # AOTAutograd's cache keeps no backward graph for compiled autograd. Nor does it keep the guard on a float that it
     # has compiled in, so it would serve one value's code for all the later ones.
     cached = lowers_backward and not any(map(_is_changing_float, graph.graph.nodes))
-    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE):
+    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE), fixing_small_sizes_on_failure():
         return _compile_fx(
             graph, list(inputs), inner_compile=functools.partial(lower, ours, lowers_backward), **keywords
         )
@@ -154,7 +154,12 @@ def fake_like(tensor: Tensor) -> Tensor:
 
 
 def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
-    with _tracing_context().fake_mode, _python_dispatcher(), fx.traceback.preserve_node_meta():
+    with (
+        _tracing_context().fake_mode,
+        _python_dispatcher(),
+        fx.traceback.preserve_node_meta(),
+        fixing_small_sizes_on_failure(),
+    ):
         return make_fx(function)(*fakes)
 
 

@@ -1,11 +1,11 @@
 """Dynamic shapes, and the Dynamo settings that last for one compilation."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental import symbolic_shapes
 
 from compilepath._compat import old_slices
@@ -16,6 +16,8 @@ _dynamo_config = require("torch._dynamo:config")
 _maybe_mark_dynamic = require("torch._dynamo:maybe_mark_dynamic")
 _constrain_as_size = require("torch.fx.experimental.symbolic_shapes:_constrain_range_for_size")
 check = require("torch:_check")
+RESTART = require("torch._dynamo.exc:RestartAnalysis")  # a backend's way to have the frame traced again
+_tracing_context = require("torch._guards:TracingContext.get")
 _current_compilation = require("torch._guards:CompileContext.try_get")
 _current_translator = require("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
 _RestartFromBackend = require("torch._dynamo.exc:TensorifyScalarRestartAnalysis")  # Dynamo lets no other kind out
@@ -58,14 +60,41 @@ def _make_symbol_from_zero(prefix: Any, idx: int, **kwargs: Any) -> Any:
 
 def guard_or_fix_small_sizes(condition: bool | torch.SymBool) -> None:
     """In a backend: guards on the condition. If it is false now, traces again with each size of 0 or 1 a constant."""
+    if not isinstance(condition, bool) and not symbolic_shapes.free_unbacked_symbols(condition) and not condition:
+        _trace_again_with_small_sizes_fixed()
+
+
+@contextmanager
+def fixing_small_sizes_on_failure() -> Iterator[None]:
+    """In a backend. torch is better tried on sizes from 2 up, and compiles some models only for those."""
+    try:
+        yield
+    except (RESTART, Warning):
+        raise
+    except Exception:
+        _trace_again_with_small_sizes_fixed()
+        raise
+
+
+def _trace_again_with_small_sizes_fixed() -> None:
+    """Returns if they are fixed already."""
     compilation = _current_compilation()
-    if isinstance(condition, bool) or symbolic_shapes.free_unbacked_symbols(condition):
-        return
-    if not condition and _shape_config.backed_size_oblivious and not hasattr(compilation, _FIXES_SMALL_SIZES):
+    if _shape_config.backed_size_oblivious and not hasattr(compilation, _FIXES_SMALL_SIZES):
         setattr(compilation, _FIXES_SMALL_SIZES, True)
         _shape_config.backed_size_oblivious = False  # whoever switched it on restores it
         _current_translator().speculation_log.clear()
-        raise _RestartFromBackend(restart_reason="a size of 0 or 1 matters")
+        raise _RestartFromBackend(restart_reason="sizes of 0 and 1 must be constants")
+
+
+def keep_constant_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """In a backend: a size of 0 or 1 that Dynamo made a constant must not become a symbol when it is traced again."""
+    contexts = _tracing_context().tensor_to_context
+    for node, given in zip(graph.graph.find_nodes(op="placeholder"), inputs):
+        if isinstance(given, Tensor) and given in contexts:
+            for dim, size in enumerate(node.meta["example_value"].shape):
+                if isinstance(size, int) and size < 2:
+                    contexts[given].dynamic_sizes[dim] = symbolic_shapes.DimDynamic.STATIC
+                    contexts[given].constraint_sizes[dim] = None
 
 
 def mark_dynamic(dims: Iterable[tuple[Tensor, int]]) -> list[Tensor]:

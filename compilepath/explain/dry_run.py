@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from compilepath import adapters
 from compilepath._compat import observe
-from compilepath._compat.compiler import NOT_ONE_GRAPH, RESTART
+from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath._compat.shapes import RESTART
 from compilepath.errors import CompilerFailed, SlowPathWarning
 from compilepath.explain import causes, symbols
 from compilepath.explain.calls import Arguments, Target, copied

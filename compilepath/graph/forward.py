@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from compilepath._compat import shapes
-from compilepath._compat.compiler import RESTART
 from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.graph.nodes import refuse_nested_tensors
 from compilepath.graph.rewrites import with_rewrites
@@ -27,6 +26,7 @@ class ForwardBackend:
         return self.settings.kernels
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        shapes.keep_constant_sizes(graph, inputs)
         undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
         try:
             return with_rewrites(graph, inputs, self.settings.kernels, self._compile)
@@ -55,7 +55,7 @@ class ForwardBackend:
         try:
             refuse_nested_tensors(graph)
             return self.settings.compile(graph, inputs)
-        except (RESTART, SlowPathWarning):
+        except (shapes.RESTART, SlowPathWarning):
             raise
         except Exception as error:
             warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)

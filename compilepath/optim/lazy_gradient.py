@@ -210,7 +210,7 @@ _ROW_UPDATES = "_compilepath_row_updates"
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or type(optimizer) in slots.CONTAINERS:
+    if torch.compiler.is_dynamo_compiling() or type(optimizer) in slots.CONTAINERS:
         return None
     lazy: list[tuple[Tensor, Any]] = [
         (p, p.grad) for group in optimizer.param_groups for p in group["params"] if type(p.grad) is LazyGradient
@@ -262,7 +262,7 @@ def _plan_row_updates(optimizer: Optimizer, gradients: list[tuple[Tensor, _Conte
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return
     for table, sparse, grad in _made_sparse.pop(optimizer, ()):
         if table.grad is sparse:  # otherwise the entry is from a step that raised

@@ -73,7 +73,7 @@ class Sequences(nn.Module):
     def __init__(self, choose):
         super().__init__()
         self.width = choose.choice(WIDTHS)
-        self.table = EmbeddingCollection([EmbeddingConfig(ROWS, self.width, "items", feature_names=["a", "b"])])
+        self.table = EmbeddingCollection([EmbeddingConfig(ROWS, self.width, "rows", feature_names=["a", "b"])])
 
     def draw(self, choose, samples):
         return jagged(choose.randrange(2**30), samples, longest=choose.choice([0, 1, 5, 5]))

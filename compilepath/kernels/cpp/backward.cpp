@@ -20,7 +20,7 @@ struct Coefficients {
 static void stage(const Call& call, const Slot& slot, int64_t column, bool mean, float* staged) {
   const float* grad = call.first_row(slot, column);
   const int64_t stride = call.row_stride();
-  if (VARIABLE && call.inverse) {
+  if (VARIABLE && (call.inverse || !call.samples)) {  // with no samples there may be bags, but `inverse` is null
     const int64_t* inverse = call.inverse + slot.inverse_row * call.samples;
     memset(staged, 0, slot.bags * WIDTH * sizeof(float));
     for (int64_t sample = 0; sample < call.samples; ++sample) {
