@@ -7,6 +7,7 @@ from torch import Tensor
 
 from compilepath.kernels.tables import TableSet
 from compilepath.optim.lazy_gradient import lazy_gradients
+from compilepath.optim.rows import CallKeeper
 from compilepath.sparse.batch import Call
 
 
@@ -40,7 +41,7 @@ class Accumulation:
 
     def hold(self, called: Sequence[TableSet], calls: Sequence[Call], tables: Sequence[Tensor]) -> None:
         self.called += called
-        self.calls += [call.clone() for call in calls]
+        self.calls += map(CallKeeper().keep, called, calls)
         self._held_tables.update((id(table), table) for table in tables)
 
     def is_served_by(self, parameters: Sequence[Tensor], by_row: Sequence[Tensor]) -> bool:

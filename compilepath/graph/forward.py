@@ -12,6 +12,7 @@ from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.graph.nodes import refuse_nested_tensors
 from compilepath.graph.rewrites import with_rewrites
 from compilepath.graph.settings import Settings
+from compilepath.graph.verdicts import awaiting_verdict
 from compilepath.ops.library import owner_if_handle, owner_of
 
 
@@ -35,6 +36,8 @@ class ForwardBackend:
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled = self._compile_or_interpret(graph, inputs)
+        if any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
+            compiled = awaiting_verdict()(compiled)  # the host waits for the checks once the whole graph is queued
         handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
         if not handles:
             return compiled

@@ -100,6 +100,7 @@ class _Pass:
 
     def __init__(self) -> None:
         self.received: list[_Received] = []
+        self.keeper = rows.CallKeeper()
         self.accumulating: set[Lookup] = set()  # `torch.autograd.grad` reaches none, and so trains nothing
         self.direct: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -196,7 +197,7 @@ class TrainedLookup(Lookup):
     def receive(self, features: Sequence[int], call: Call) -> None:
         self._refresh_for_backward()
         this = _Pass.current()
-        this.received.append(_Received(self, features, call.clone()))
+        this.received.append(_Received(self, features, this.keeper.keep(self.tables.select(features), call)))
         if self.is_being_trained():
             this.accumulating.add(self)
 

@@ -97,6 +97,23 @@ class RowUpdater:
         return targets
 
 
+class CallKeeper:
+    """Clones the calls of one backward pass. Those that share a batch go on sharing its ids, and so their entries."""
+
+    def __init__(self) -> None:
+        self._ids: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}  # the original keeps its address taken
+
+    def keep(self, tables: TableSet, call: Call) -> Call:
+        if tables.batch is None:
+            return call.clone()
+        ids = call.bags.ids
+        key = (tables.batch, *_place(ids))
+        if key not in self._ids:
+            self._ids[key] = ids, ids.clone()
+        kept = call._replace(bags=call.bags._replace(ids=ids[:0])).clone()
+        return kept._replace(bags=kept.bags._replace(ids=self._ids[key][1]))
+
+
 def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], sound: Tensor | None = None) -> None:
     """A module with a built-in optimizer updates once per call, unmerged, as it does in eager."""
     for tables, call in zip(called, calls):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import interpreter_builder
 from twins import CLOSE, Twins, plain_batch
 
+import compilepath
 from compilepath.kernels.tables import Step, TableSet, Target, group_targets, of_batch
 from compilepath.kernels.triton import launch
 from compilepath.kernels.variant import Action
@@ -124,6 +125,24 @@ def test_each_id_of_a_collections_sequences_has_one_entry(device, graphs, sorts)
         ids = torch.randint(ROWS, (int(lengths.sum()),))
         twins.train([torchrec.KeyedJaggedTensor(list(Sequences.KEYS), ids, lengths=lengths)])
         assert sorts[-1] == len(ids) + 1
+    twins.check()
+
+
+def test_sequences_that_are_kept_for_later_still_share_their_entries(device, graphs, sorts):
+    torchrec = pytest.importorskip("torchrec")
+    twins = Twins(device, lambda device: Sequences(torchrec).to(device), accumulation_steps=2)
+    lengths = torch.full((len(Sequences.KEYS) * 2,), 3)
+    batches = [
+        torchrec.KeyedJaggedTensor(list(Sequences.KEYS), ids, lengths=lengths) for ids in torch.randint(ROWS, (3, 24))
+    ]
+    twins.train(batches[:2])
+    assert sorts[-1] == 2 * 24 + 1
+    twins.check()
+    compilepath.compile(twins.models[0], kernels="triton")(batches[2].to(device))[0].backward()
+    twins.optimizers[0][0].step()
+    assert sorts[-1] == 24 + 1
+    twins.models[1](batches[2])[0].backward()
+    twins.optimizers[1][0].step()
     twins.check()
 
 
