@@ -8,11 +8,12 @@ from pathlib import Path
 
 sys.path.extend(str(Path(__file__).parents[1] / each) for each in ("", "ranks"))
 
+import cases
 import harness
 import pytest
 import torch
 import torch.distributed as dist
-from harness import CLOSE, REPLICATED, ROW_WISE, Pair, Ranker, Spec, on
+from harness import CLOSE, REPLICATED, ROW_WISE, Pair, Ranker, Spec, columns, on
 from torchrec.optim import RowWiseAdagrad
 from twins import never_draining
 
@@ -88,6 +89,28 @@ def step_from_the_host():
         with steadily(1):
             scores = pair.step(batch_of(dist.get_rank()))[1]
         torch.testing.assert_close(scores, pair.expect(batch_of), **CLOSE)
+    pair.check()
+
+
+def sequences():
+    specs = {"first": Spec("a", on(0)), "rows": Spec("bd", ROW_WISE), "replica": Spec("c", REPLICATED)}
+    pair = Pair(lambda: cases.Sequences(specs), {"tables": specs}, "pipeline", prepare=harness.expanded, device=GPU)
+    pair.train([*harness.steps(2), *harness.steps(1, variable=True), *harness.steps(1, longest=0)])
+
+
+def weighted_columns_with_accumulation():
+    specs = {"split": Spec("abc", columns(0, 1)), "replica": Spec("d", REPLICATED)}
+    options = {"device": GPU, "accumulation_steps": 2, "mode": "reduce-overhead"}
+    pair, ranks = Pair(lambda: Ranker(specs, weighted=True), {"tables": specs}, **options), dist.get_world_size()
+    for step, batch_of in enumerate(harness.steps(8, samples=6, weighted=True)):
+        outputs = [pair.reference(batch_of(rank)) for rank in range(ranks)]
+        with steadily(1) if step > 5 else contextlib.nullcontext():
+            scores = pair.step(batch_of(dist.get_rank()))[1]
+        torch.testing.assert_close(scores, outputs[dist.get_rank()][1], **CLOSE)
+        (sum(loss for loss, _ in outputs) / ranks / 2).backward()
+        if step % 2:
+            pair.reference_optimizer.step()
+            pair.reference_optimizer.zero_grad()
     pair.check()
 
 

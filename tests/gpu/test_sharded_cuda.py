@@ -31,6 +31,14 @@ def test_a_compiled_model_trains_in_a_loop_of_ones_own(one_rank):
     sharded_jobs.own_loop()
 
 
+def test_sequences_train_through_the_pipeline(one_rank):
+    sharded_jobs.sequences()
+
+
+def test_weighted_column_shards_are_replayed_with_accumulation(one_rank):
+    sharded_jobs.weighted_columns_with_accumulation()
+
+
 def test_two_ranks_replay_between_their_collectives(gpu, tmp_path):
     python = [sys.executable, "-m", "simcuda"] if "simcuda" in sys.modules else [sys.executable]
     command = [*python, sharded_jobs.__file__, tmp_path / "store"]
