@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from twins import CLOSE
+from twins import CLOSE, never_draining
 
 import compilepath
 from compilepath import testing
@@ -38,6 +38,16 @@ def test_the_backend_trains_like_eager(gpu, mode):
         output = loop_step(compiled, ours[1], batch(seed, gpu))
         torch.testing.assert_close(output, loop_step(*eager, batch(seed, "cpu")), **CLOSE)
     torch.testing.assert_close(training_state(*ours), training_state(*eager), **CLOSE)
+
+
+def test_a_loop_of_ones_own_never_drains(gpu):
+    model, batches = ranker(gpu), [batch(seed, gpu) for seed in range(5)]
+    compiled, optimizer = compilepath.compile(model), plain_sgd(model)
+    for each in batches[:3]:
+        loop_step(compiled, optimizer, each)
+    with never_draining():
+        for each in batches[3:]:
+            loop_step(compiled, optimizer, each)
 
 
 def test_explain_names_the_kernels_and_changes_nothing(gpu):
