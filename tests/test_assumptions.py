@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from plain import WIDTH, is_one_graph, sample, samples, scorers, squares
-from support import Pair, Ranker, batch, graphs_compiled, slow_warnings
+from plain import WIDTH, Scorer, is_one_graph, sample, samples, scorers, squares
+from support import ROWS, Pair, Ranker, batch, graphs_compiled, slow_warnings
 from supported import PLAIN_BAGS, EveryBag
 from torch import nn
 from torch.nn import functional as F
@@ -100,3 +100,17 @@ def test_the_backend_alone_takes_a_batch_of_one_second():
         return torch.tensor([3]), torch.tensor([0, 1]), torch.ones(1), torch.tensor([[1, 2, 3]])
 
     Pair(lambda: EveryBag(sparse=False), route="backend").train([PLAIN_BAGS[0], one_sample])
+
+
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+@pytest.mark.usefixtures("without_inductor")
+def test_optimizer_state_may_be_cleared_right_after_it_was_made(route):
+    def optimize(model):
+        table, *dense = model.parameters()
+        return [torch.optim.SparseAdam([table], eps=1e-3), torch.optim.Adam(dense, eps=1e-3)]
+
+    pair = Pair(lambda: Scorer(table=lambda: nn.Embedding(ROWS, 4, sparse=True)), optimize, route)
+    for size in (9, 7, 12):
+        pair.train(samples(size))
+        for optimizer in (*pair.optimizer, *pair.reference_optimizer):
+            optimizer.state.clear()

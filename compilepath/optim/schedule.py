@@ -27,7 +27,7 @@ class Schedule:
         self._plain: dict[int, Group] = {}
         self.follows_step = False
         self._coefficients: list[float] | None = None
-        self._first = True
+        self._first, self._made_state = True, False
         counted = [slot.state for slot in slots if slot.rule.counts_steps]
         self._count_addresses = array("q", [state["step"].data_ptr() for state in counted if _is_plain(state["step"])])
         self._other_counts = [state for state in counted if not _is_plain(state["step"])]
@@ -36,6 +36,8 @@ class Schedule:
 
     def holds(self) -> bool:
         """Takes in new hyperparameters. False when they call for another rule, such as weight decay turned on."""
+        if self._made_state:  # nothing watches that state yet, and the user may have cleared it again
+            return False
         if self.follows_step:
             self._coefficients = None
         if self._groups == self._seen:
@@ -96,7 +98,7 @@ class Schedule:
                 note_step_taken(slot.owner.optimizer)
                 if slot.fresh:
                     slot.owner.optimizer.state[slot.parameter].update(slot.state)
-                    slot.fresh = False
+                    slot.fresh, self._made_state = False, True
 
 
 class Upload:

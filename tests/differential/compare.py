@@ -141,7 +141,7 @@ def run(seed, steps=9, log=print):
             if values[0] is not None:
                 _assert_close(name, *values, before=values[1])
         states = [side.state() for side in sides]
-        assert states[0].keys() == states[1].keys(), states[0].keys() ^ states[1].keys()
+        assert states[0].keys() == states[1].keys(), f"only eager has {states[1].keys() - states[0].keys()}"
         for name in states[1]:
             _assert_close(name, *(state[name] for state in states), before=before.get(name, 0))
         if not all(tensor.isfinite().all() for tensor in states[1].values()):
