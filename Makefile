@@ -16,7 +16,7 @@ TORCHREC ?= $(word 3,$(VERSIONS))
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/installed-$(TORCH)-$(FBGEMM)-$(TORCHREC)
 
-.PHONY: demo doctor test lint benchmark gpu simulate simulate-quick
+.PHONY: demo doctor test lint benchmark gpu simulate simulate-quick differential
 
 demo: $(INSTALLED)
 	$(BIN)/python -m compilepath demo
@@ -26,6 +26,9 @@ doctor: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+differential: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m differential $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -119,7 +119,7 @@ class _Entries:
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         entry, sharded = Entry(function, ForwardBackend(self.settings), self.fullgraph, self.dynamic), self._sharded
-        return entry if sharded is None else lambda *args, **kwargs: sharded.call(entry, args, kwargs)
+        return entry if sharded is None else lambda *args, **kwargs: sharded.call(function, entry, args, kwargs)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from plain import sample, samples, scorers
 from support import Pair, batch, loop_step
 
 from compilepath import interrupts
+from compilepath._compat import compiled_autograd
 from compilepath.graph.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
@@ -67,3 +68,10 @@ def test_every_handler_runs_once_and_a_repeated_signal_gets_through(monkeypatch)
     with pytest.raises(KeyboardInterrupt), interrupts.deferred_interrupts():
         signal.raise_signal(signal.SIGINT)
         pytest.fail("the signal was held back")
+
+
+def test_a_backward_pass_that_another_threads_capture_would_take_raises():
+    weight = torch.ones(3, requires_grad=True)
+    with compiled_autograd.capturing(), ThreadPoolExecutor(1) as pool:
+        error = pool.submit(lambda: weight.square().sum().backward()).exception()
+    assert "another thread" in str(error)

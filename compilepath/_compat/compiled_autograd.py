@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -46,6 +47,11 @@ class _Capturer(_Instance):
 
 def _take(graph: fx.GraphModule) -> Callable[..., Any]:
     def leave(inputs: list[Tensor], sizes: list[Tensor | int], *rest: Any) -> list[None]:
+        if not _is_capturing.get():  # its gradients would be lost
+            raise RuntimeError(
+                "backward() cannot run while another thread is in a compilepath pipeline, or in the step of a model "
+                "with gradient hooks: compiled autograd serves the whole process. Use compile_step in this thread too."
+            )
         _taken.append(Captured(graph, inputs, [n.size(1) if isinstance(n, Tensor) else n for n in sizes], *rest))
         return [None] * count
 
@@ -54,6 +60,7 @@ def _take(graph: fx.GraphModule) -> Callable[..., Any]:
 
 
 _taken: list[Captured] = []
+_is_capturing = ContextVar("is_capturing", default=False)
 
 
 @contextlib.contextmanager
@@ -67,7 +74,11 @@ def capturing() -> Iterator[None]:
 def capture(loss: Tensor, seed: Tensor, leaves: Sequence[Tensor]) -> Captured:
     """Inside `capturing`. Nothing runs, and the loss can still be differentiated afterwards."""
     state = getattr(loss.grad_fn, _HOOKS_OF_FORWARD, None)
-    torch.autograd.grad(loss, leaves, seed, retain_graph=True, allow_unused=True)
+    token = _is_capturing.set(True)
+    try:
+        torch.autograd.grad(loss, leaves, seed, retain_graph=True, allow_unused=True)
+    finally:
+        _is_capturing.reset(token)
     if state is not None and getattr(loss.grad_fn, _HOOKS_OF_FORWARD) is None:
         setattr(loss.grad_fn, _HOOKS_OF_FORWARD, state)  # tracing takes it away
     return _taken.pop()

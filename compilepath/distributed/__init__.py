@@ -47,8 +47,10 @@ class ShardedModel(Protocol):
     def note_failure(self, error: BaseException) -> None:
         """This rank alone has failed in a step, so any later call raises."""
 
-    def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs a compiled `module` whose backward pass the user runs."""
+    def call(
+        self, eager: Callable[..., Any], compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs the compiled form of `module`, or of its `forward`, whose backward pass the user runs."""
 
 
 def install() -> None:

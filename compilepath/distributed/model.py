@@ -101,10 +101,12 @@ class Sharded:
                 (args, kwargs), arrived = self._copier.send((args, kwargs))
         return CallExchange(self, forward, args, kwargs, arrived, under_ddp)
 
-    def call(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, eager: Callable[..., Any], compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if any(vars(each) is vars(self._wrapper) for each in _running):  # a step's loss_fn calls the compiled model
-            return self.module(*args, **kwargs)
-        with self.start(self.module, args, kwargs, under_ddp=True):
+            return eager(*args, **kwargs)
+        with self.start(eager, args, kwargs, under_ddp=True):
             return distributed.run_in_place_of(self._reducers, lambda: compiled(*args, **kwargs))
 
     def is_replicated(self, parameter: Tensor) -> bool:

@@ -218,7 +218,7 @@ class CompiledAutogradPipeline:
         try:
             with window.batch() if trains and isinstance(window, GatedAccumulation) else contextlib.nullcontext():
                 return self._step._finish(turn.exchange, (turn.batch,), {}, trains)[1]
-        except (KeyboardInterrupt, SystemExit):  # a step lets them through only before it has changed anything
+        except (KeyboardInterrupt, SystemExit):  # from the model's code, or a signal repeated to stop a compilation
             self._turns.appendleft(turn)
             raise
 
