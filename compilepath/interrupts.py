@@ -1,5 +1,6 @@
 """Holds signals back while a step writes, so that Ctrl-C, or a handler that saves a checkpoint, meets whole steps."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which takes 100 µs a step
 import signal
 import threading
 import time
@@ -55,16 +56,16 @@ def deferred_interrupts() -> Iterator[None]:
     try:
         _deferral.holding = True
         for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)) and handler is not _deferral:
+            if callable(handler := _signal.getsignal(number)) and handler is not _deferral:
                 _deferral.handlers[number] = handler
                 replaced.append(number)
-                signal.signal(number, _deferral)
+                _signal.signal(number, _deferral)
         yield
     finally:
         try:
             for number in replaced:
                 original = _deferral.handlers[number]
-                if signal.getsignal(number) is _deferral:  # else the block has set its own
-                    signal.signal(number, original)
+                if _signal.getsignal(number) is _deferral:  # else the block has set its own
+                    _signal.signal(number, original)
         finally:
             _deferral.release()

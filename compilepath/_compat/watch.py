@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sized
+from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -12,10 +13,6 @@ from compilepath._compat.autograd import HOOK_ATTRIBUTES
 _LAYOUT_GETTERS = [attrgetter(name) for name in ("shape", "dtype")]
 _REQUIRES_GRAD = attrgetter("requires_grad")
 _HOOK_GETTERS = [attrgetter(name) for name in HOOK_ATTRIBUTES]
-
-
-def _identities(container: list[Any]) -> list[int]:
-    return list(map(id, container))
 
 
 class Watch:
@@ -31,7 +28,8 @@ class Watch:
         self._empty: list[Sized] = []
         self._values: dict[Callable[[Any], Any], tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
         self._unhooked: list[Tensor] = []
-        self._kept: list[list[Any]] = []
+        self._lists: list[list[Any]] = []
+        self._members: list[Any] = []  # of all the lists, end to end
 
     def item(self, mapping: dict[Any, Any], key: Any) -> Any:
         """`mapping.get(key)`, which must stay the same object."""
@@ -55,8 +53,9 @@ class Watch:
 
     def members(self, container: list[Any]) -> list[Any]:
         """The list, which must keep the same objects in the same order."""
-        self.value(_identities, container)
-        self._kept.append(list(container))  # or another object could take the identity of one
+        self.size(container)
+        self._lists.append(container)
+        self._members += container
         return container
 
     def memory(self, tensor: Tensor) -> int:
@@ -78,6 +77,7 @@ class Watch:
         return (
             all(map(is_, map(dict.get, self._mappings, self._keys), self._items))
             and not any(self._empty)
+            and all(map(is_, chain.from_iterable(self._lists), self._members))
             and all(list(map(read, sources)) == values for read, (sources, values) in self._values.items())
             and not any(any(map(read, self._unhooked)) for read in _HOOK_GETTERS)
         )

@@ -3,8 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,17 +33,15 @@ _NO_LOSS = (
 _BACKOFF_FACTOR = 8
 
 
-@dataclass
-class _Backoff:
+class _Backoff(NamedTuple):
     """A batch that would not compile may be an exception, so later ones are tried, ever more rarely."""
 
     reason: str = ""
     failures: int = 0
     calls_to_skip: int = 0
 
-    def note_failure(self, reason: str) -> None:
-        self.reason, self.calls_to_skip = reason, _BACKOFF_FACTOR**self.failures - 1
-        self.failures += 1
+    def after_failure(self, reason: str) -> "_Backoff":
+        return _Backoff(reason, self.failures + 1, _BACKOFF_FACTOR**self.failures - 1)
 
 
 class _Route(ABC):
@@ -85,7 +82,7 @@ class _Route(ABC):
             self._start_over()
             raise
         except (*NOT_ONE_GRAPH, CompilerFailed) as error:
-            self.backoff.note_failure(_reason_for(error))
+            self.backoff = self.backoff.after_failure(_reason_for(error))
             self.declined = Declined(self.backoff.reason, None, for_hook=True)  # Dynamo refuses some hooks in this way
             raise self.declined from None
         except Declined as declined:
@@ -101,7 +98,7 @@ class _Route(ABC):
         return self._skip_call() if output is NO_GRAPH else output
 
     def _skip_call(self) -> Any:
-        self.backoff.calls_to_skip -= 1
+        self.backoff = self.backoff._replace(calls_to_skip=self.backoff.calls_to_skip - 1)
         raise Declined(self.backoff.reason, None, for_hook=True)
 
     def reconsider(self) -> None:
@@ -183,7 +180,7 @@ class Routes:
                 route.reconsider()
         if self._in_parts:
             return finish_in_parts(self._training, self._forward_only(*args, **kwargs))
-        backoffs = [replace(route.backoff) for route in self._routes]
+        backoffs = [route.backoff for route in self._routes]
         for route in self._routes:
             try:
                 if route.declined is None:
