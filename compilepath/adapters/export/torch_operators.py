@@ -15,6 +15,12 @@ from compilepath.adapters.export.tables import BAD_ID
 from compilepath.sparse.indices import with_checked_indices
 
 _BAD_INDEX = "an index is outside the tensor it selects from"
+# The adapters spell a lookup in these ways once they have checked its indices.
+_KNOWN_IN_RANGE = (
+    torch.ops.aten.index_select.default,
+    torch.ops.aten.index.Tensor,
+    torch.ops.aten.embedding_bag.default,
+)
 
 
 def _within(index: Tensor, first: Size, end: Size, fault: str) -> Tensor:
@@ -102,7 +108,8 @@ class _Checker:
 
 def checked_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Any of torch's functions. Those that take indices get them checked."""
-    args, kwargs = with_checked_indices(function, args, kwargs, _Checker())
+    if function not in _KNOWN_IN_RANGE:
+        args, kwargs = with_checked_indices(function, args, kwargs, _Checker())
     return function(*args, **kwargs)
 
 
