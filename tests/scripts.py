@@ -5,10 +5,13 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from torch._dynamo import symbolic_convert
+
 ROOT = Path(__file__).parents[1]
 
 
 def run_script(path, *arguments):
+    symbolic_convert._import_module.cache_clear()  # or Dynamo would guard on an earlier script's globals
     path = ROOT / path
     with mock.patch.multiple(sys, argv=[str(path), *map(str, arguments)], path=[str(path.parent), *sys.path]):
         return runpy.run_path(str(path), run_name="__main__")
