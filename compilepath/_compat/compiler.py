@@ -36,6 +36,7 @@ _counters = require("torch._dynamo.utils:counters")
 _detect_fake_mode = require("torch._guards:detect_fake_mode")
 _FakeTensor = require("torch._subclasses:FakeTensor")
 _is_functorch_wrapper = require("torch:_C._functorch.is_functorch_wrapped_tensor")
+require("torch.compiler:_is_compiling_flag")
 _no_autocast = require("torch:_C._DisableAutocast")
 
 # What `fullgraph=True` raises when a function does not fit in one graph.
@@ -64,6 +65,17 @@ def has_option(name: str) -> bool:
     return hasattr(_inductor_config, name)
 
 
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """Unless torch 2.11 is told so, compiled calls in other threads take this trace for FX's own, and raise."""
+    before, torch.compiler._is_compiling_flag = torch.compiler.is_compiling(), True
+    try:
+        with fixing_small_sizes_on_failure():
+            yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def run_inductor(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
@@ -79,7 +91,7 @@ def run_inductor(
     # AOTAutograd's cache keeps no backward graph for compiled autograd. Nor does it keep the guard on a float that it
     # has compiled in, so it would serve one value's code for all the later ones.
     cached = lowers_backward and not any(map(_is_changing_float, graph.graph.nodes))
-    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE), fixing_small_sizes_on_failure():
+    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE), _compiling():
         return _compile_fx(
             graph, list(inputs), inner_compile=functools.partial(lower, ours, lowers_backward), **keywords
         )
@@ -158,7 +170,7 @@ def trace_to_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.Grap
         _tracing_context().fake_mode,
         _python_dispatcher(),
         fx.traceback.preserve_node_meta(),
-        fixing_small_sizes_on_failure(),
+        _compiling(),
     ):
         return make_fx(function)(*fakes)
 

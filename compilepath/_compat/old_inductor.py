@@ -18,7 +18,13 @@ from compilepath._compat.probe import require
 def for_every_size(lower: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(lower)
     def lower_for_every_size(*arguments: Any, **keywords: Any) -> Any:
-        with _unguarded_sums(), _unguarded_reshapes(), lowering_by_formula():
+        with (
+            _unguarded_sums(),
+            _unguarded_reshapes(),
+            lowering_by_formula(),
+            _real_extreme("Min"),
+            _real_extreme("Max"),
+        ):
             return lower(*arguments, **keywords)
 
     return lower_for_every_size
@@ -74,6 +80,20 @@ def _unguarded_sums() -> contextlib.AbstractContextManager[None]:
         return original(kernel, reduction, *rest)
 
     return _replaced(require("torch._inductor.codegen.cpp:CppKernel"), "need_use_acc_helper", "check_leq", needs_helper)
+
+
+def _real_extreme(kind: str) -> contextlib.AbstractContextManager[None]:
+    """The C++ for `min(1, steps / 100)` rounds both sides to integers."""
+
+    def printed(original: Callable[..., str], printer: Any, extreme: Any) -> str:
+        if extreme.is_integer:
+            return original(printer, extreme)
+        operands = ", ".join(f"static_cast<double>({printer._print(each)})" for each in extreme.args)
+        return f"std::{kind.lower()}<double>({{{operands}}})"
+
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    return _replaced(require("torch.utils._sympy.printers:CppPrinter"), f"_print_{kind}", "INDEX_TYPE", printed)
 
 
 def _unguarded_reshapes() -> contextlib.AbstractContextManager[None]:
