@@ -18,6 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from plain import USES, WIDTH
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, KeyedJaggedTensor, PoolingType
+from without_inductor import slow
 
 from compilepath import export
 from compilepath._compat import export as compat
@@ -119,6 +120,7 @@ def wrapping(flat, position):
         yield (*flat[:position], changed, *flat[position + 1 :])
 
 
+@slow
 def test_no_integers_get_past_the_checks_or_end_the_process(tmp_path):
     def arguments(samples, longest):
         fixed, variable = jagged(samples, longest), jagged(samples, longest, variable=True)
@@ -161,6 +163,7 @@ def test_no_integers_get_past_the_checks_or_end_the_process(tmp_path):
     serve(tmp_path, model, exported, arguments, [late, *(bad for i in range(len(flat)) for bad in wrapping(flat, i))])
 
 
+@slow
 def test_no_index_of_the_models_own_ends_the_process(tmp_path):
     uses = [use for name, (use, _) in USES.items() if name not in ("binary_cross_entropy", "assertion")]
 

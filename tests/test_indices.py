@@ -5,6 +5,7 @@ import torch
 from plain import USES, WIDTH, sample, samples, scorers
 from torch import nn
 from torch.nn import functional as F
+from without_inductor import slow
 
 import compilepath
 
@@ -20,6 +21,7 @@ def two_threads():
     torch.set_num_threads(before)
 
 
+@slow
 def test_every_kind_of_index():
     """One model, so one compilation: each use has a column of the labels."""
 
