@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import Workload, build_batch, build_model, build_optimizer
 
-from compilepath.kernels.cpp import dense as dense_kernels
+from compilepath.dense import launch as dense_kernels
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,13 @@ from shapes import WORKLOADS, Workload, draw_bags
 from torch import Tensor, nn
 
 import compilepath
-from compilepath.kernels import tables as descriptions
-from compilepath.kernels.tables import TableSet, Target, group_targets
-from compilepath.kernels.triton import checked
+from compilepath.embedding import tables as descriptions
+from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.keys import KeyOrder
+from compilepath.embedding.launch.triton import checked
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet, Target, group_targets
 from compilepath.kernels.variant import Action
-from compilepath.sparse.batch import Bags, Call, RawBags
-from compilepath.sparse.keys import KeyOrder
-from compilepath.sparse.layout import Feature, Layout, Table
 
 REPLAY, NO_REPLAY = "compile_step, replay", "compile_step"
 SPEED_TARGETS = {"criteo": 3.0, "ranking": 3.0}  # times the baseline, with replay
@@ -161,11 +161,11 @@ def kernel_bandwidths(w: Workload, device: torch.device) -> dict[str, float]:
     keys = [str(index) for index in range(w.features)]
     weights = [torch.ones(w.rows, w.width, device=device) for _ in keys]
     features = tuple(Feature(key, index, index * w.width, False) for index, key in enumerate(keys))
-    tables = TableSet(Layout(tuple(Table(key, w.rows, w.width) for key in keys), features, False), weights, checked)
+    tables = TableSet(Layout(tuple(TableSpec(key, w.rows, w.width) for key in keys), features, False), weights, checked)
     targets = group_targets(
         [tables], [Target(id(each), Action.ROWWISE_ADAGRAD, each, [each.new_zeros(w.rows)]) for each in weights]
     )
-    step = descriptions.Step(torch.tensor([1e-3, 1e-8, 0.0, 0.0, 1.0] * w.features, device=device))
+    step = descriptions.UpdateArgs(torch.tensor([1e-3, 1e-8, 0.0, 0.0, 1.0] * w.features, device=device))
     calls, moved, row = [], {"lookup": 0, "backward": 0}, weights[0][0].nbytes
     for seed in range(3):
         ids, lengths, inverse = draw_bags(w, w.samples, torch.Generator().manual_seed(seed))
@@ -173,9 +173,9 @@ def kernel_bandwidths(w: Workload, device: torch.device) -> dict[str, float]:
         raw = RawBags(
             ids.to(device), torch.cat(lengths).to(device), None, counts, expansion if w.user_features else None
         )
-        starts, slots, _ = checked.check(tables, KeyOrder.of(keys, keys), raw, w.samples, None)
-        out = torch.empty(w.samples, tables.width, device=device)
-        calls.append(Call(Bags(raw.ids, starts, slots, None, raw.inverse), out))
+        offsets, extents, _ = checked.check(tables, KeyOrder.of(keys, keys), raw, w.samples, None)
+        out = torch.empty(w.samples, tables.dim, device=device)
+        calls.append(Call(Bags(raw.ids, offsets, extents, None, raw.inverse), out))
         distinct = sum(len(part.unique()) for part in ids.split([int(each.sum()) for each in lengths]))
         moved["lookup"] += ids.nbytes + len(ids) * row + out.nbytes
         moved["backward"] += ids.nbytes + len(ids) * row + 2 * distinct * (row + 4)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import fx
 
-from compilepath import adapters, distributed
-from compilepath.graph.forward import ForwardBackend
-from compilepath.graph.settings import Settings
+from compilepath import distributed, frontend
+from compilepath.compiler.settings import Settings
+from compilepath.runtime.forward import ForwardBackend
 
 
 def compilepath(
@@ -20,5 +20,5 @@ def compilepath(
 compilepath.compilepath_kernels = "auto"  # type: ignore[attr-defined]
 
 # A backend is not called until tracing is over, so this is its only chance, even if the model is imported later.
-adapters.install(import_libraries=True)
+frontend.install(import_libraries=True)
 distributed.install()

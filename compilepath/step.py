@@ -11,14 +11,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_optimizers
+from compilepath.compiler.settings import Settings
 from compilepath.distributed import Exchange, sharded_model
 from compilepath.distributed.streams import Event
 from compilepath.errors import InvalidBatchError
-from compilepath.graph.accumulation import Accumulation
-from compilepath.graph.plan import Training
-from compilepath.graph.routes import Routes
-from compilepath.graph.settings import Settings
 from compilepath.interrupts import deferred_interrupts
+from compilepath.runtime.accumulation import Accumulation
+from compilepath.runtime.plan import Training
+from compilepath.runtime.routes import Routes
 from compilepath.wrapper import eager_module
 
 
@@ -87,7 +87,7 @@ class Step:
 
     def __reduce__(self) -> tuple[Any, ...]:
         model, loss_fn, training, settings, captures = self._given
-        self._training.verdicts.settle(wait=True)
+        self._training.pending_checks.settle(wait=True)
         lost = None
         if training.accumulation.is_waiting():
             lost = "the gradients that its accumulation window held"
@@ -104,20 +104,20 @@ class Step:
     ) -> Any:
         if exchange is not None:
             args, kwargs = exchange.arguments
-        verdicts = self._training.verdicts
-        verdicts.number += 1
+        pending_checks = self._training.pending_checks
+        pending_checks.number += 1
         try:
             with exchange or contextlib.nullcontext():
                 output = (self._routes.train if trains else self._routes.evaluate)(args, kwargs)
         except InvalidBatchError as error:
-            error.args = (f"step {verdicts.number}: {error}",)
+            error.args = (f"step {pending_checks.number}: {error}",)
             raise
-        verdicts.raise_problem(wait=False)
+        pending_checks.raise_problem(wait=False)
         return output
 
     def check(self) -> None:
         """Waits for the device, and raises `InvalidBatchError` if a batch that it has not yet reported was bad."""
-        self._training.verdicts.raise_problem(wait=True)
+        self._training.pending_checks.raise_problem(wait=True)
 
 
 @dataclass(eq=False)

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from compilepath import distributed
-from compilepath.graph.entry import Entry
-from compilepath.graph.forward import ForwardBackend
-from compilepath.graph.settings import Settings
+from compilepath.compiler.capture import Entry
+from compilepath.compiler.settings import Settings
+from compilepath.runtime.forward import ForwardBackend
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 

@@ -1,12 +1,12 @@
 """Runs the operators with no compiler, so that many kernel variants can be tested quickly."""
 
-from compilepath import adapters
-from compilepath.adapters.torchrec_batch import key_order, raw_bags
-from compilepath.ops.lookup import check_bags, pool
+from compilepath import frontend
+from compilepath.embedding.ops.lookup import check_bags, pool
+from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 
 def lookup_of(tables, kernels="cpp"):
-    adapters.install()
+    frontend.install()
     lookup = tables._compilepath[kernels]
     lookup.refresh()
     return lookup
@@ -20,10 +20,10 @@ def check_arguments(lookup, features):
 
 
 def pool_arguments(lookup, features):
-    starts, slots, _ = check_bags(*check_arguments(lookup, features))
+    offsets, extents, _ = check_bags(*check_arguments(lookup, features))
     raw = raw_bags(features, lookup.tables.layout.weighted)
-    size = [features.stride(), lookup.tables.width]
-    return lookup.linked_handle(), raw.ids, starts, slots, raw.weights, raw.inverse, [], size, 0
+    size = [features.stride(), lookup.tables.dim]
+    return lookup.linked_handle(), raw.ids, offsets, extents, raw.weights, raw.inverse, [], size, 0
 
 
 def pooled(tables, features, kernels="cpp"):

@@ -11,9 +11,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 import compilepath
 from compilepath._compat.compiler import graphs_compiled
-from compilepath.graph.accumulation import Accumulation
-from compilepath.graph.plan import Training
-from compilepath.graph.settings import Settings
+from compilepath.compiler.settings import Settings
+from compilepath.runtime.accumulation import Accumulation
+from compilepath.runtime.plan import Training
 from compilepath.step import Step, listed
 
 __all__ = ["graphs_compiled"]

@@ -140,9 +140,9 @@ def size_from(count: Tensor) -> Any:
 
 def assert_at_run_time(fault: Tensor, message: str) -> None:
     """Asserts on a number, not on the tensor: Inductor could move that check into a parallel loop, where it aborts."""
-    sound = fault.long().item() == 0
-    _ASSERT(sound, _PREFIX + message)
-    require("torch:_check")(sound)  # the form that every later compiler must keep
+    valid = fault.long().item() == 0
+    _ASSERT(valid, _PREFIX + message)
+    require("torch:_check")(valid)  # the form that every later compiler must keep
 
 
 def spread_messages(program: ExportedProgram) -> None:

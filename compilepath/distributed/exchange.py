@@ -9,13 +9,13 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from compilepath._compat import shapes
-from compilepath.adapters.torchrec_batch import key_order, raw_bags
 from compilepath.distributed import streams
 from compilepath.distributed.finder import Found, Site
 from compilepath.distributed.preprocessed import install_results
 from compilepath.distributed.steps import Call, Lost
 from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
 from compilepath.errors import InvalidBatchError
+from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 
 class Model(Protocol):
@@ -121,4 +121,4 @@ class CallExchange:
 
 
 def _varies(name: str, site: Site) -> bool:
-    return "_slots_" not in name and (site.port.placement.pooled or "_offsets_" not in name)
+    return "_extents_" not in name and (site.port.placement.pooled or "_offsets_" not in name)

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from compilepath.adapters.torchrec_batch import key_order, raw_bags
 from compilepath.distributed.local_checks import LocalCheck
 from compilepath.distributed.port import Port
 from compilepath.distributed.snapshot import Snapshot, members
 from compilepath.distributed.steps import Arguments, Constant, Container, Member, Preprocess, Step
+from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Modules whose argument looked like a constant, until a trace showed it to be one of the batch's sizes.
@@ -202,13 +202,13 @@ def _zeros_for(port: Port, features: Any) -> Any:
         return torch.zeros(size, dtype=placement.dtype, device=port.device, requires_grad=True).clone()
 
     if placement.pooled:
-        values = zeros(len(inputs["picks"]), placement.layout.width)
-        return KeyedTensor(list(placement.names), list(placement.widths), values)
+        values = zeros(len(inputs["picks"]), placement.layout.dim)
+        return KeyedTensor(list(placement.names), list(placement.dims), values)
     return {
         name: JaggedTensor(
-            zeros(len(inputs[f"ids_{index}"]), width),
+            zeros(len(inputs[f"ids_{index}"]), dim),
             inputs[f"ids_{index}"].to(raw.ids.dtype) if port.need_indices else None,
             inputs["lengths"][:, index].to(raw.lengths.dtype).contiguous(),
         )
-        for index, (name, width) in enumerate(zip(placement.names, placement.widths))
+        for index, (name, dim) in enumerate(zip(placement.names, placement.dims))
     }

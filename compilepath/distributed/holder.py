@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compilepath._compat.watch import Watch
-from compilepath.adapters.fbgemm_lookup import DenseLookup, SplitLookup
-from compilepath.adapters.module_lookup import Form, ModuleLookup, Unfusable
 from compilepath.distributed.placement import Group, Piece, Placement, fbgemm_module
 from compilepath.distributed.sender import Message
 from compilepath.distributed.spans import carrier, firsts, join, positions, repeat, upload
-from compilepath.kernels.tables import TableSet
-from compilepath.ops.jagged import exclusive_sums
-from compilepath.sparse.layout import Feature, Layout, Table
+from compilepath.embedding.ops.jagged import exclusive_sums
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet
+from compilepath.frontend.fbgemm.lookup import DenseLookup, SplitLookup
+from compilepath.frontend.module_lookup import ModuleLookup, ModuleSpec, Unfusable
+from compilepath.guard import Guard
 
 
 class _SliceLookup(DenseLookup):
@@ -26,11 +26,11 @@ class _SliceLookup(DenseLookup):
         super().__init__(module, choice)
         self._slices = slices
 
-    def read(self, module: Any, watch: Watch) -> TableSet:
-        flat = super().read(module, watch)
+    def read(self, module: Any, guard: Guard) -> TableSet:
+        flat = super().read(module, guard)
         weights = flat.weights[0]
         for table, view in zip(flat.layout.tables, self._slices):
-            if watch.memory(view) != weights.data_ptr() + table.offset * weights.element_size():
+            if guard.memory(view) != weights.data_ptr() + table.offset * weights.element_size():
                 raise Unfusable("a data-parallel table no longer views its module's weights")
         tables = tuple(table._replace(offset=0, rows_before=0) for table in flat.layout.tables)
         return TableSet(replace(flat.layout, tables=tables), self._slices, flat.kernels)
@@ -43,8 +43,10 @@ class _NoShard(ModuleLookup):
         super().__init__(module, choice)
         self._weight = torch.zeros(1, unit, device=device)
 
-    def read(self, module: Any, watch: Watch) -> TableSet:
-        layout = Layout((Table("", *self._weight.shape),), (Feature("", 0, 0, False),), weighted=False, aligned=False)
+    def read(self, module: Any, guard: Guard) -> TableSet:
+        layout = Layout(
+            (TableSpec("", *self._weight.shape),), (Feature("", 0, 0, False),), weighted=False, aligned=False
+        )
         return TableSet(layout, [self._weight], self.kernels_on([self._weight]), (), lambda *_: None)
 
 
@@ -59,7 +61,7 @@ class Holder:
         self._groups: Sequence[Group] = placement.replicated_groups if replicated else placement.groups
         pieces: Sequence[Piece] = placement.replicated if replicated else placement.pieces[module._env.rank]
         self._pooled, self._unit, self._device = placement.pooled, placement.unit, device
-        self._units = np.array([piece.width // self._unit for piece in pieces], dtype=np.int64)
+        self._units = np.array([piece.dim // self._unit for piece in pieces], dtype=np.int64)
         self._bounds = np.cumsum([0, *(group.pieces for group in self._groups)]).tolist()
 
         modules = [fbgemm_module(module, group.lookup, group.place, replicated) for group in self._groups]
@@ -74,13 +76,13 @@ class Holder:
             self.lookups = self.flat_lookups = self.lookups or [_NoShard(module, choice, self._unit, device)]
 
     def obstacle(self) -> str:
-        return next(filter(None, (Form(*lookup.form).obstacle for lookup in self.lookups)), "")
+        return next(filter(None, (ModuleSpec(*lookup.spec).obstacle for lookup in self.lookups)), "")
 
     def form(self, flat: bool) -> tuple[Any, ...]:
         """For each lookup: its place and number of pieces, whether FBGEMM's kernels serve it, and if it trains."""
         groups = self._groups or [Group(0, 0, 0, ())]
         return tuple(
-            (*group[:3], _uses_fbgemm(lookup), Form(*lookup.form).trainable)
+            (*group[:3], _uses_fbgemm(lookup), ModuleSpec(*lookup.spec).trainable)
             for group, lookup in zip(groups, self.flat_lookups if flat else self.lookups)
         )
 
@@ -96,10 +98,10 @@ class Holder:
         by_fbgemm = [_uses_fbgemm(lookup) for lookup in self.lookups]
         inputs = {}
         if not all(by_fbgemm):
-            starts = torch.arange(len(ids) + 1, device=device) if lengths is None else exclusive_sums(lengths)
-            inputs = {"ids": ids, "starts": starts, "weights": weights}
+            offsets = torch.arange(len(ids) + 1, device=device) if lengths is None else exclusive_sums(lengths)
+            inputs = {"ids": ids, "offsets": offsets, "weights": weights}
         if not self._groups:
-            inputs["slots_0"] = torch.zeros((len(messages), 3), dtype=torch.int64, device=device)
+            inputs["extents_0"] = torch.zeros((len(messages), 3), dtype=torch.int64, device=device)
 
         # Where each piece's first row lands among all the groups' results, and how far apart its rows are.
         begins, strides, total = np.zeros_like(rows), self._units.copy(), 0
@@ -113,8 +115,11 @@ class Holder:
                 inputs[f"offsets_{index}"], places, strides[own], size = lay_out(lengths, first_rows, rows, own)
             else:
                 places, size = firsts(sizes[:, own]), int(sizes[:, own].sum())
-                slots = np.stack([first_rows[:, own], rows[:, own], places * self._unit], axis=2)
-                inputs[f"slots_{index}"], inputs[f"rows_{index}"] = upload(slots.reshape(-1, 3), device), carrier(size)
+                extents = np.stack([first_rows[:, own], rows[:, own], places * self._unit], axis=2)
+                inputs[f"extents_{index}"], inputs[f"rows_{index}"] = (
+                    upload(extents.reshape(-1, 3), device),
+                    carrier(size),
+                )
             begins[:, own], total = total + places, total + size
         if len(self._groups) > 1 or any(by_fbgemm):
             inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes).unsqueeze_(1)
@@ -125,11 +130,11 @@ class Holder:
     def _padded(self, lengths: Any, first_bags: np.ndarray, bags: np.ndarray, own: slice) -> tuple[Any, ...]:
         """FBGEMM's kernels get a fixed batch, feature after feature, filled up with empty bags."""
         first_bags, bags, units = first_bags[:, own], bags[:, own], self._units[own]
-        batch, before, width = max(int(bags.sum(0).max()), 1), bags.cumsum(0) - bags, int(units.sum())
+        batch, before, dim = max(int(bags.sum(0).max()), 1), bags.cumsum(0) - bags, int(units.sum())
         padded = lengths.new_zeros(len(units) * batch)
         targets = positions((before + batch * np.arange(len(units))).ravel(), bags.ravel(), self._device)
         padded[targets] = join(lengths, first_bags.ravel(), bags.ravel())
-        return exclusive_sums(padded), before * width + firsts(units), width, batch * width
+        return exclusive_sums(padded), before * dim + firsts(units), dim, batch * dim
 
     def _one_bag_each(self, lengths: Any, first_ids: np.ndarray, counts: np.ndarray, own: slice) -> tuple[Any, ...]:
         counts, units = counts[:, own], self._units[own]
@@ -142,8 +147,8 @@ class Holder:
         if (units == strides).all():
             return positions(begins, sizes, self._device)
         steps = positions(np.zeros_like(begins), sizes, self._device)
-        first, stride, width = (repeat(each, sizes, self._device) for each in (begins, strides, units))
-        return first + steps // width * stride + steps % width
+        first, stride, dim = (repeat(each, sizes, self._device) for each in (begins, strides, units))
+        return first + steps // dim * stride + steps % dim
 
 
 def _uses_fbgemm(lookup: ModuleLookup) -> bool:

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
-from compilepath.adapters.module_lookup import Form
-from compilepath.adapters.torchrec_batch import key_order, raw_bags
 from compilepath.distributed.sender import check_batch
 from compilepath.errors import InvalidBatchError
+from compilepath.frontend.module_lookup import ModuleSpec
+from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 # By exact class: a subclass may hash its ids first.
 CHECKED = (nn.Embedding, nn.EmbeddingBag, EmbeddingBagCollection, EmbeddingCollection)
@@ -25,7 +25,7 @@ class LocalCheck:
                 self._check_ids(given, module.weight.size(0))
         elif isinstance(given, KeyedJaggedTensor):
             lookup = module._compilepath[self._choice]
-            if not Form(*lookup.form).obstacle:
+            if not ModuleSpec(*lookup.spec).obstacle:
                 check_batch(lookup.tables, key_order(given), raw_bags(given, lookup.tables.layout.weighted))
 
     def _check_ids(self, ids: Tensor, rows: int) -> None:

@@ -11,15 +11,15 @@ from torchrec.distributed.types import ShardedModule
 
 from compilepath._compat.shapes import check
 from compilepath._compat.tracing import fresh_number, read_outside
-from compilepath.adapters import shim
-from compilepath.adapters.torchrec_bags import NOT_JAGGED
-from compilepath.adapters.torchrec_batch import raw_bags, trace_keys, trace_samples
-from compilepath.adapters.traced import run_eagerly
 from compilepath.distributed.ops import arrived, arrived_size, exchange_ids, keep_turn, swap_rows
 from compilepath.distributed.placement import fbgemm_module
 from compilepath.distributed.port import PortForm, Ports, attribute_for
-from compilepath.ops.lookup import pool
-from compilepath.ops.picks import pick_rows
+from compilepath.embedding.ops.gather import gather_rows
+from compilepath.embedding.ops.lookup import pool
+from compilepath.frontend import shim
+from compilepath.frontend.torchrec.bags import NOT_JAGGED
+from compilepath.frontend.torchrec.batch import raw_bags, trace_keys, trace_samples
+from compilepath.frontend.traced import run_eagerly
 
 
 class _Ahead:
@@ -115,18 +115,18 @@ def _look_up(
             continue
         if shared is None:
             ids, weights = _ids_and_weights(form, inputs, f"{prefix}_ids", f"{prefix}_weights")
-            shared = (ids, _vector(inputs, f"{prefix}_starts", torch.int64), weights)
+            shared = (ids, _vector(inputs, f"{prefix}_offsets", torch.int64), weights)
         handle = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), (f"{prefix}_{index}",)))
         features = _repeated(max(pieces, 1), sources)
-        slots = inputs.tensor(f"{prefix}_slots_{index}", torch.int64, len(features), 3)
+        extents = inputs.tensor(f"{prefix}_extents_{index}", torch.int64, len(features), 3)
         count = inputs.size(f"{prefix}_rows_{index}") if reorders else total
         handle = handle if trainable else handle.detach()
-        flat = pool(handle, *shared[:2], slots, shared[2], None, list(features), [count * form.unit], fresh_number())
+        flat = pool(handle, *shared[:2], extents, shared[2], None, list(features), [count * form.unit], fresh_number())
         results.append(flat.view(count, form.unit))
     if not reorders:
         return results[0]
     order = inputs.tensor(f"{prefix}_order", torch.int64, total, 1)
-    return pick_rows(results[0] if len(results) == 1 else torch.cat(results), order, 0, 1)
+    return gather_rows(results[0] if len(results) == 1 else torch.cat(results), order, 0, 1)
 
 
 def _ids_and_weights(form: PortForm, inputs: Any, of_ids: str, of_weights: str) -> tuple[Tensor, Tensor | None]:
@@ -142,7 +142,7 @@ def _repeated(features: int, times: int) -> tuple[int, ...]:
 def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
     samples, unit, (first, count, divides) = inputs.samples("picks"), form.unit, form.summed
     picks = inputs.tensor("picks", torch.int64, samples, form.picks_width)
-    picked = pick_rows(rows, picks, shared, form.gradient_divisor)
+    picked = gather_rows(rows, picks, shared, form.gradient_divisor)
     if count:
         units = [first, *[count] * form.ranks, form.picks_width - first - count * form.ranks]
         before, *shares, after = picked.split([each * unit for each in units], 1)
@@ -159,7 +159,7 @@ def _sequences(form: PortForm, inputs: Any, rows: Tensor, shared: int, features:
     count, given = len(form.names), features._offsets if features._lengths is None else features._lengths
     sizes = [inputs.size(f"picks_{index}") for index in range(count)]
     picks = [inputs.tensor(f"picks_{index}", torch.int64, size, form.picks_width) for index, size in enumerate(sizes)]
-    values = pick_rows(rows, torch.cat(picks), shared, form.gradient_divisor).to(form.dtype).split(sizes)
+    values = gather_rows(rows, torch.cat(picks), shared, form.gradient_divisor).to(form.dtype).split(sizes)
     lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(given.dtype)
     sequences = {}
     for index, name in enumerate(form.names):

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 
-from compilepath import adapters
+from compilepath import frontend
 from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
 from compilepath.distributed import reducers, streams
@@ -45,7 +45,7 @@ class Sharded:
         self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
         self._replays = replays
         self.stream, self._copier = streams.SideStream(device), streams.Copier(device)
-        adapters.install()
+        frontend.install()
         self._wrapped: Any = None
         self._found: dict[tuple[Any, object], Found] = {}
         self._explained: set[str] = set()

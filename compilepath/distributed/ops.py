@@ -11,10 +11,10 @@ from compilepath._compat.distributed import all_reduce, all_to_all, wait
 from compilepath._compat.shapes import new_size
 from compilepath.distributed.port import Port
 from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
+from compilepath.embedding.batch import RawBags
+from compilepath.embedding.keys import KeyOrder
 from compilepath.errors import InvalidBatchError
-from compilepath.ops.library import define, define_check, define_composite
-from compilepath.sparse.batch import RawBags
-from compilepath.sparse.keys import KeyOrder
+from compilepath.kernels.library import define, define_check, define_composite
 
 
 class _SwapRows(torch.autograd.Function):

@@ -11,8 +11,8 @@ from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv
 
-from compilepath.adapters.module_lookup import Unfusable
-from compilepath.sparse.layout import Feature, Layout, Table
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.frontend.module_lookup import Unfusable
 
 _WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
 _ROW_WISE, _DATA_PARALLEL = "row_wise", "data_parallel"
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
     feature: int
     column: int  # in the feature's embedding
-    width: int
+    dim: int
     row_wise: bool
 
 
@@ -50,12 +50,12 @@ class Placement:
 
     @property
     def unit(self) -> int:
-        """Results travel as rows of this width."""
-        return math.gcd(*(piece.width for pieces in (*self.pieces, self.replicated) for piece in pieces))
+        """Results travel as rows of this length."""
+        return math.gcd(*(piece.dim for pieces in (*self.pieces, self.replicated) for piece in pieces))
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        return tuple(self.layout.tables[feature.table].width for feature in self.layout.features)
+    def dims(self) -> tuple[int, ...]:
+        return tuple(self.layout.tables[feature.table].dim for feature in self.layout.features)
 
 
 def fbgemm_module(collection: Any, lookup: int, index: int, replicated: bool) -> Any:
@@ -142,7 +142,7 @@ def _require_plain_table(table: Any, kind: str) -> None:
 
 
 def _layout(sources: list[tuple[str, Any]], pooled: bool, weighted: bool) -> Layout:
-    tables = {table.name: Table(table.name, table.num_embeddings, table.embedding_dim) for _, table in sources}
+    tables = {table.name: TableSpec(table.name, table.num_embeddings, table.embedding_dim) for _, table in sources}
     numbers = {name: number for number, name in enumerate(tables)}
     columns = accumulate((table.embedding_dim for _, table in sources), initial=0)
     features = tuple(

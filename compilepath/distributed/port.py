@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from compilepath._compat.tracing import untraced
-from compilepath.adapters.module_lookup import Unfusable
 from compilepath.distributed.holder import Holder
 from compilepath.distributed.placement import read_placement
 from compilepath.distributed.sender import Message, Outgoing, Sender
-from compilepath.kernels.select import kernels_for
+from compilepath.embedding.launch.select import kernels_for
+from compilepath.frontend.module_lookup import Unfusable
 
 _UNMANAGED = "only compile(model), compile_step and the pipeline exchange ids, when given the DistributedModelParallel"
 
@@ -26,7 +26,7 @@ class PortForm(NamedTuple):
     number: int = 0
     pooled: bool = True
     names: tuple[str, ...] = ()
-    widths: tuple[int, ...] = ()
+    dims: tuple[int, ...] = ()
     first_key: str = ""
     unit: int = 0
     picks_width: int = 0
@@ -81,7 +81,7 @@ class Port:
                 if obstacle := holder.obstacle():
                     raise Unfusable(f"a shard's {obstacle}")
         self._fixed = PortForm(
-            *("", self.number, placement.pooled, placement.names, placement.widths, placement.layout.features[0].key),
+            *("", self.number, placement.pooled, placement.names, placement.dims, placement.layout.features[0].key),
             *(placement.unit, self.sender.picks_width, self.sender.summed, placement.dtype, self.sender.id_type),
             *(placement.layout.weighted, self.need_indices),
             *("" if self.ranks == 1 else self.group.group_name, self.ranks),

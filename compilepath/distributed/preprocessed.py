@@ -9,9 +9,9 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from compilepath._compat import shapes
 from compilepath._compat.tracing import while_tracing
-from compilepath.adapters.inputs import varying_dims
 from compilepath.distributed.finder import CONSTANTS, TAKE_SIZES
 from compilepath.distributed.steps import Result
+from compilepath.frontend.inputs import varying_dims
 
 
 def install_results(results: Iterable[Result], undo: ExitStack) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor
 from compilepath.distributed.bag_capacities import BagCapacities
 from compilepath.distributed.placement import Piece, Placement
 from compilepath.distributed.spans import carrier, firsts, join, positions, upload
-from compilepath.kernels.tables import Kernels, TableSet
-from compilepath.ops.jagged import exclusive_sums
-from compilepath.ops.lookup import usable_ids
-from compilepath.sparse import faults
-from compilepath.sparse.batch import RawBags
-from compilepath.sparse.checks import bag_counts, check_structure
-from compilepath.sparse.keys import KeyOrder
+from compilepath.embedding import error_flags
+from compilepath.embedding.batch import RawBags
+from compilepath.embedding.checks import bag_counts, check_structure
+from compilepath.embedding.keys import KeyOrder
+from compilepath.embedding.ops.jagged import exclusive_sums
+from compilepath.embedding.ops.lookup import usable_ids
+from compilepath.embedding.tables import Kernels, TableSet
 
 
 class Message(NamedTuple):
@@ -38,7 +38,7 @@ class _Checked(NamedTuple):
 
     raw: RawBags
     samples: int
-    starts: Tensor
+    offsets: Tensor
     first_bags: np.ndarray
     bags: np.ndarray
     inverse_rows: np.ndarray
@@ -47,14 +47,14 @@ class _Checked(NamedTuple):
 
 
 def check_batch(tables: TableSet, order: KeyOrder, raw: RawBags) -> tuple[RawBags, int, Tensor, Tensor]:
-    """The batch as kernels take it, its number of samples, and `Bags.starts` and `slots`. It waits for the device."""
+    """The batch as kernels take it, its number of samples, and `Bags.offsets` and `extents`. It waits for them."""
     check_structure(tables.layout, order, raw, tables.device)
     bags_per_key, inverse = (part if part is None else part.long().contiguous() for part in raw[3:])
     raw = RawBags(usable_ids(raw.ids), usable_ids(raw.lengths), raw.weights, bags_per_key, inverse)
     tables.locate(order, inverse is not None)  # it names a missing key
     first_key = order.keys.index(tables.layout.features[0].key)
     samples = bag_counts(order, raw)[first_key] if inverse is None else inverse.size(1)
-    with faults.collecting(None):
+    with error_flags.collecting(None):
         return raw, samples, *tables.kernels.check(tables, order, raw, samples, None)[:2]
 
 
@@ -74,7 +74,7 @@ class Sender:
 
         targets = [*placement.pieces, placement.replicated]
         pieces = [piece for own in targets for piece in own]
-        self._features, self._units = _column(pieces, "feature"), _column(pieces, "width") // placement.unit
+        self._features, self._units = _column(pieces, "feature"), _column(pieces, "dim") // placement.unit
         self._bounds = np.cumsum([0, *map(len, targets)])
         self._is_split = _column(pieces, "row_wise").astype(bool)
         self._whole = self._features[~self._is_split]
@@ -100,7 +100,7 @@ class Sender:
         first_split = min((layout.features[feature].column for feature in self._split), default=0)
         entries = []
         for index, piece in enumerate(pieces):
-            for within in range(piece.width // unit):
+            for within in range(piece.dim // unit):
                 column = layout.features[piece.feature].column + piece.column + within * unit
                 if not piece.row_wise:
                     entries.append((column, 0, 0, index, within))
@@ -154,9 +154,11 @@ class Sender:
         return Outgoing(messages, kept, inputs)
 
     def _check(self, order: KeyOrder, raw: RawBags) -> _Checked:
-        raw, samples, starts, slots = check_batch(self._tables, order, raw)
-        first_bags, bags, rows, begins, ends = torch.cat([slots, starts[slots[:, :2].cumsum(1)]], 1).cpu().numpy().T
-        return _Checked(raw, samples, starts, first_bags, bags, rows, begins, ends - begins)
+        raw, samples, offsets, extents = check_batch(self._tables, order, raw)
+        first_bags, bags, rows, begins, ends = (
+            torch.cat([extents, offsets[extents[:, :2].cumsum(1)]], 1).cpu().numpy().T
+        )
+        return _Checked(raw, samples, offsets, first_bags, bags, rows, begins, ends - begins)
 
     def _padded(self, batch: _Checked) -> _Checked:
         bags, given = self._capacities.holding(batch.bags, batch.samples), batch.raw.lengths
@@ -225,7 +227,7 @@ class Sender:
             at, columns = torch.arange(total, device=device), slice(feature * units, (feature + 1) * units)
             if raw.inverse is not None:
                 own = lengths[:, feature]
-                shifts = batch.starts[bags[:, feature]] - first - (own.cumsum(0) - own)
+                shifts = batch.offsets[bags[:, feature]] - first - (own.cumsum(0) - own)
                 at = at + shifts.repeat_interleave(own, output_size=total)
             if feature in moved:
                 inputs[f"picks_{feature}"] = moved[feature][at, None] + torch.arange(units, device=device)

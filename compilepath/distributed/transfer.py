@@ -30,7 +30,7 @@ class Ranks(NamedTuple):
 
 
 class Status(IntEnum):
-    SOUND = 0
+    VALID = 0
     BAD = 1
     LOST = 2  # the batch is not laid out as the one that was traced
 
@@ -61,17 +61,17 @@ class Transfer:
         self._work: Any = None
         self._alone = ranks.size == 1
         if self._alone:
-            self._statuses = [Status.SOUND if failure is None else failure.status]
+            self._statuses = [Status.VALID if failure is None else failure.status]
             return
         header = np.zeros((ranks.size, 2, 1 + sum(self._widths)), dtype=np.int64)
         if failure is not None:
             header[:, 0, 0] = failure.status
         else:
             at = 1
-            for each, width in zip(outgoing, self._widths):
+            for each, dim in zip(outgoing, self._widths):
                 for rank, message in enumerate(each.messages):
                     header[rank, :, at : at + message.counts.shape[1]] = message.counts
-                at += width
+                at += dim
         self._sent = upload(header, ranks.device)
         self._received = torch.empty_like(self._sent)
         self._work = dist.all_to_all_single(self._received, self._sent, group=ranks.group, async_op=True)
@@ -87,9 +87,9 @@ class Transfer:
             return
         ranks, at = self._ranks, 1
         self._counts = []
-        for port, width in zip(self._ports, self._widths):
+        for port, dim in zip(self._ports, self._widths):
             self._counts.append(header[:, :, at : at + len(port.placement.pieces[ranks.own])])
-            at += width
+            at += dim
         # In words of 4 bytes: for each rank and call, its lengths, ids and weights.
         self._words = np.stack(
             [counts.sum(2)[:, [0, 1, 1]] * _words_each(port) for port, counts in zip(self._ports, self._counts)], axis=1

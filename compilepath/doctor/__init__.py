@@ -1,4 +1,4 @@
-"""`python -m compilepath doctor`: what is wrong with this installation, and the command that mends it."""
+"""`python -m compilepath doctor`: what is wrong with this installation, and the command that clamps it."""
 
 from compilepath.doctor import gpu_kernels, libraries, toolchain
 from compilepath.doctor.finding import Finding, Level

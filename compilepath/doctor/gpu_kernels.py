@@ -29,26 +29,26 @@ def diagnose(stack: Stack) -> Iterator[Finding]:
 
 def examine_device(name: str, device: torch.device) -> Finding:
     try:
-        faults = _faults(device)
+        mismatches = _mismatches(device)
     except (ImportError, RuntimeError) as error:  # a Triton that does not load, or a GPU that is full or lost
         cause = str(error).partition("\n")[0]
         return Finding(
             Level.PROBLEM, "Triton", f"the table kernels could not be tried on {name}: {cause}", ("nvidia-smi",)
         )
-    if not faults:
+    if not mismatches:
         return Finding(Level.OK, "Triton", f"the table kernels agree with torch's operators on {name}")
-    others = f", and {len(faults) - 1} more fail" if len(faults) > 1 else ""
-    text = f"on {name}, {faults[0]}{others}. Training would be slow. Get the Triton that torch asks for:"
+    others = f", and {len(mismatches) - 1} more fail" if len(mismatches) > 1 else ""
+    text = f"on {name}, {mismatches[0]}{others}. Training would be slow. Get the Triton that torch asks for:"
     return Finding(Level.PROBLEM, "Triton", text, (pip("install", f"torch=={torch.__version__.partition('+')[0]}"),))
 
 
-def _faults(device: torch.device) -> list[str]:
-    from compilepath.kernels.triton import checked, trial, tuning
+def _mismatches(device: torch.device) -> list[str]:
+    from compilepath.embedding.launch.triton import checked, trial, tuning
     from compilepath.kernels.triton.tiles import Build, untuned
 
     of_check = trial.CheckVariant(torch.int64, variable=True, aligned=True, padded=True)
-    faults = {checked.describe(of_check): trial.fault_of_check(of_check, device)}
+    mismatches = {checked.describe(of_check): trial.mismatch_of_check(of_check, device)}
     for variant in _VARIANTS:
         build = Build(variant, tuning.stored_tile(variant, device) or untuned(variant).tile)
-        faults[checked.describe(variant)] = trial.fault_of(build, device)
-    return [f"{kernel} {fault}" for kernel, fault in faults.items() if fault]
+        mismatches[checked.describe(variant)] = trial.mismatch_of(build, device)
+    return [f"{kernel} {mismatch}" for kernel, mismatch in mismatches.items() if mismatch]

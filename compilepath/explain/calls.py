@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compilepath.adapters.inputs import varying_dims
-from compilepath.adapters.survey import Finding, survey
 from compilepath.distributed import sharded_model
+from compilepath.frontend.inputs import varying_dims
+from compilepath.frontend.survey import Finding, survey
 
 Arguments = tuple[Any, ...]
 

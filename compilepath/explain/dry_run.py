@@ -9,10 +9,14 @@ from typing import Any
 from torch import fx
 from torch.optim import Optimizer
 
-from compilepath import adapters
+from compilepath import frontend
 from compilepath._compat import observe
 from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath._compat.shapes import RESTART
+from compilepath.compiler.capture import Entry
+from compilepath.compiler.nodes import refuse_nested_tensors
+from compilepath.compiler.rewrites import with_rewrites
+from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import CompilerFailed, SlowPathWarning
 from compilepath.explain import causes, symbols
 from compilepath.explain.calls import Arguments, Target, copied
@@ -23,11 +27,7 @@ from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.explain.tables import Routes, Uses
 from compilepath.export.replica import unwrap
-from compilepath.graph.entry import Entry
-from compilepath.graph.nodes import refuse_nested_tensors
-from compilepath.graph.rewrites import with_rewrites
 from compilepath.kernels.cpp.build import SETUP_WARNINGS
-from compilepath.kernels.select import check_choice
 from compilepath.step import listed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
@@ -74,7 +74,7 @@ def explain(
 @contextmanager
 def observed(target: Target, kernels: str) -> Iterator[observe.Events]:
     """The report stands in for the warnings about slow routes, which the user's own run must still give."""
-    adapters.install()
+    frontend.install()
     adapted: list[Any] = [module for _, module in target.named_modules() if hasattr(type(module), "_compilepath")]
     lookups = [module._compilepath[kernels] for module in adapted]
     unexplained = [lookup for lookup in lookups if not lookup.explained]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-_MOST_NAMES = 3
-_MOST_GRAPHS = 6
+_MAX_NAMES = 3
+_MAX_GRAPHS = 6
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,10 @@ class Explanation:
             "Recompiles": [_entry(f"Batch {r.batch}: {r.reason}", r.where, r.remedy) for r in self.recompiles],
             "Fallbacks": list(self._fallbacks()),
             "Tables": list(self._tables()),
-            "Graphs": [_graph(number, graph) for number, graph in enumerate(self.graphs[:_MOST_GRAPHS])],
+            "Graphs": [_graph(number, graph) for number, graph in enumerate(self.graphs[:_MAX_GRAPHS])],
         }
-        if len(self.graphs) > _MOST_GRAPHS:
-            sections["Graphs"].append(f"and {len(self.graphs) - _MOST_GRAPHS} more, in .graphs")
+        if len(self.graphs) > _MAX_GRAPHS:
+            sections["Graphs"].append(f"and {len(self.graphs) - _MAX_GRAPHS} more, in .graphs")
         parts = [f"{title}\n" + textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items() if lines]
         return "\n\n".join([f"{_count(self.batches, 'batch', 'batches')}: {', '.join(counts)}", *parts])
 
@@ -129,8 +129,8 @@ def _graph(number: int, graph: Graph) -> str:
 
 
 def _some(names: list[str]) -> str:
-    hidden = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {hidden} more" if hidden > 0 else "")
+    hidden = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def _count(number: int, noun: str, plural: str = "") -> str:

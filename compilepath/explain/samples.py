@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compilepath.adapters.module_lookup import Form
 from compilepath.explain.calls import Arguments, Target
 from compilepath.export.arguments import members_of
+from compilepath.frontend.module_lookup import ModuleSpec
 
 
 class FlatBags(NamedTuple):
@@ -28,7 +28,7 @@ class Samples:
     def __init__(self, target: Target, arguments: Arguments) -> None:
         self.named = {target.argument_name(position): value for position, value in enumerate(arguments)}
         has_torchrec = sys.modules.get("torchrec") is not None
-        self.torchrec = importlib.import_module("compilepath.adapters.torchrec_resample") if has_torchrec else None
+        self.torchrec = importlib.import_module("compilepath.frontend.torchrec.resample") if has_torchrec else None
         self._target, self._known = target, 0
         votes = list(self._votes(self.named))
         # A size of one beside larger ones is there to be broadcast.
@@ -45,7 +45,9 @@ class Samples:
         if flat.counts is not None:
             return lengths, [sum(row) for row in members[flat.counts]]
         lookups = (finding.lookup for finding in self._target.survey() if finding.lookup)
-        options = [len(lengths) // self._known] if self._known else [Form(*each.form).features for each in lookups]
+        options = (
+            [len(lengths) // self._known] if self._known else [ModuleSpec(*each.spec).features for each in lookups]
+        )
         features = next((count for count in options if count and len(lengths) % count == 0), 1)
         return lengths, [len(lengths) // features] * features
 

@@ -9,10 +9,10 @@ import sympy
 from torch import fx
 
 from compilepath._compat import observe
+from compilepath.embedding.ops.jagged import read_size
 from compilepath.explain.calls import Target
 from compilepath.explain.places import locate, spell
 from compilepath.explain.report import Graph, Guard, Symbol
-from compilepath.ops.jagged import read_size
 
 _JAGGED = re.compile(r"(?P<owner>.*)\.(?P<field>values|weights|lengths|offsets)\(\)\.size\(0\)$")
 _ONE_KEY = re.compile(r".*\['(?P<key>[^']*)'\]\.lengths\(\)\.size\(0\)$")

@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_optimizers
-from compilepath._compat.watch import Watch
 from compilepath.explain.report import Fallback, Table
-from compilepath.ops.library import owner_if_handle
+from compilepath.guard import Guard
+from compilepath.kernels.library import owner_if_handle
 from compilepath.optim import slots
 
 _LOOKUPS = (functional.embedding, functional.embedding_bag, torch.embedding, torch.index_select, "index_select")
@@ -75,7 +75,7 @@ class Routes:
         seen: set[tuple[int, int]] = set()
         for lookup in self._uses.lookups.values():
             tables, fbgemm = lookup.tables, getattr(lookup, "fbgemm_reason", "")
-            kernel = "fbgemm" if fbgemm else tables.kernels.__name__.split(".")[-2]
+            kernel = "fbgemm" if fbgemm else tables.kernels.LANGUAGE
             for table, weight in zip(tables.layout.tables, tables.weights):
                 if (id(weight), table.offset) in seen:
                     continue
@@ -85,11 +85,11 @@ class Routes:
                     name = f"{self._paths.get(id(lookup.module()), 'model')}[{table.name}]"
                     name = self._at_address.get(weight.data_ptr() + table.offset * weight.element_size(), name)
                 if tables.own_update is None:
-                    yield self._table(name, table.rows, table.width, kernel, weight, id(weight) in tables.sparse)
+                    yield self._table(name, table.rows, table.dim, kernel, weight, id(weight) in tables.sparse)
                 else:
                     detail = "rows in place, by the module's own optimizer"
                     detail += f"; FBGEMM's kernels serve it because {fbgemm}" if fbgemm else ""
-                    yield Table(name, table.rows, table.width, kernel, "rows", detail)
+                    yield Table(name, table.rows, table.dim, kernel, "rows", detail)
         plain = [module for _, module in self._modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         sparse = {id(module.weight) for module in plain if module.sparse}
         held = [weight for module in plain for name, weight in module.named_parameters() if name == "weight"]
@@ -142,22 +142,22 @@ class Routes:
 
     def _slot(self, parameter: Tensor) -> slots.Slot | str | None:
         """A string says why the parameter's update cannot be in a graph."""
-        watch, optimizer = Watch(), self._owners.get(id(parameter))
+        guard, optimizer = Guard(), self._owners.get(id(parameter))
         if optimizer is None and not attached_optimizers(parameter):
             return None
         try:
-            slots.require_no_global_hooks(watch)
-            owner = slots.attached_owner(parameter, watch) or self._owner(optimizer, parameter)
-            if watch.gradient_hooks(parameter):
+            slots.require_no_global_hooks(guard)
+            owner = slots.attached_owner(parameter, guard) or self._owner(optimizer, parameter)
+            if guard.gradient_hooks(parameter):
                 raise slots.NeedsEager("a parameter has a gradient hook")
-            return slots.read_slot(parameter, owner, watch)
+            return slots.read_slot(parameter, owner, guard)
         except slots.NeedsEager as obstacle:
             self._obstacles[str(obstacle)] = None
             return str(obstacle)
 
     def _owner(self, optimizer: Any, parameter: Tensor) -> slots.Owner:
         if id(optimizer) not in self._read:
-            self._read[id(optimizer)] = slots.read_owners([optimizer], Watch())
+            self._read[id(optimizer)] = slots.read_owners([optimizer], Guard())
         return self._read[id(optimizer)][id(parameter)]
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compilepath.adapters.export import Adapters
-from compilepath.adapters.export.errors import ExportError
-from compilepath.adapters.export.forms import Field, Form
 from compilepath.errors import InvalidBatchError
 from compilepath.export.reads import recording
+from compilepath.frontend.export import Adapters
+from compilepath.frontend.export.errors import ExportError
+from compilepath.frontend.export.forms import Field, Form
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from compilepath._compat.package_kernels import CppCall, lower_to_cpp
+from compilepath.dense import launch as dense
 from compilepath.export.pooling import only_in_packages
-from compilepath.kernels.cpp import dense
-from compilepath.ops.library import define
+from compilepath.kernels.library import define
 
 aten = torch.ops.aten
 
@@ -92,8 +92,12 @@ def _fuse_pairs(node: Any) -> None:
     product, cells = flattened.args[0], expanded.args[0]
     if product.target is not aten.bmm.default or len(product.users) + len(flattened.users) != 2:
         return
-    x, turned = product.args
-    if turned.target is not aten.transpose.int or turned.args[0] is not x or {d % 3 for d in turned.args[1:]} != {1, 2}:
+    x, transposed = product.args
+    if (
+        transposed.target is not aten.transpose.int
+        or transposed.args[0] is not x
+        or {d % 3 for d in transposed.args[1:]} != {1, 2}
+    ):
         return
     count, every_sample = x.meta["val"].size(1), str(node.meta["val"].size(0)) == str(x.meta["val"].size(0))
     by_cell = dim == 1 and flattened.args[1:] == (1,) and cells.meta["val"].dim() == 1 and isinstance(count, int)

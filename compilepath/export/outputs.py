@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from compilepath.adapters.export import Adapters, load
-from compilepath.adapters.export.errors import ExportError
+from compilepath.frontend.export import Adapters, load
+from compilepath.frontend.export.errors import ExportError
 
 
 def plain_output(output: Any, adapters: Adapters | None = None) -> Any:

@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from compilepath._compat.export import UNCHECKED_INDEX
 from compilepath._compat.package_kernels import CppCall, lower_to_cpp
-from compilepath.adapters.export import PACKED
-from compilepath.ops.library import define
+from compilepath.frontend.export import PACKED
+from compilepath.kernels.library import define
 
 aten = torch.ops.aten
 _SOURCE = Path(__file__).with_name("pool.cpp")

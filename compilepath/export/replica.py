@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compilepath._compat.export import TENSOR_REGISTRIES, uncompiled
-from compilepath.adapters.export import PACKED, Adapters
-from compilepath.adapters.export.errors import ExportError
+from compilepath.frontend.export import PACKED, Adapters
+from compilepath.frontend.export.errors import ExportError
 from compilepath.wrapper import eager_module
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
-from compilepath.adapters.export.errors import ExportError
-from compilepath.adapters.export.forms import Field
 from compilepath.errors import InvalidBatchError
+from compilepath.frontend.export.errors import ExportError
+from compilepath.frontend.export.forms import Field
 
 
 class Attempt(NamedTuple):
@@ -73,7 +73,7 @@ class Sizes:
         return str(test.xreplace({symbol: sympy.Symbol(name, integer=True) for symbol, name in names.items()}))
 
     def limits(self) -> list[str]:
-        """The conditions that a sound batch can fail. That two inputs must agree in size is not one."""
+        """The conditions that a valid batch can fail. That two inputs must agree in size is not one."""
         return [
             f"{self.spell(test)} {line}"
             for test, line in self.conditions.items()

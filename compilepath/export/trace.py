@@ -11,10 +11,6 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from compilepath._compat import export as compat
-from compilepath.adapters import export as adapters
-from compilepath.adapters.export.errors import ExportError
-from compilepath.adapters.export.scope import tracing
-from compilepath.adapters.export.torch_operators import checked_call
 from compilepath.errors import InvalidBatchError
 from compilepath.export import graph, sizes
 from compilepath.export.arguments import Arguments
@@ -22,6 +18,10 @@ from compilepath.export.exported import Exported
 from compilepath.export.length import model_files, symbolic_len
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import replicate, unwrap
+from compilepath.frontend import export as adapters
+from compilepath.frontend.export.errors import ExportError
+from compilepath.frontend.export.scope import tracing
+from compilepath.frontend.export.torch_operators import checked_call
 
 
 def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping[str, Any] | None = None) -> Exported:

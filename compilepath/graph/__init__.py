@@ -1,1 +1,1 @@
-"""Turns the graphs that Dynamo captures into compiled programs."""
+"""Only for old pickles; see `settings`."""

@@ -1,52 +1,5 @@
-"""The options that every entry point shares."""
+"""Compiled modules that 0.1.0 pickled name this class here."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from compilepath.compiler.settings import Settings
 
-from torch import fx
-
-from compilepath._compat import compiler
-from compilepath.graph.passes import PASSES
-from compilepath.kernels.cpp.build import find_compiler
-from compilepath.kernels.select import check_choice
-
-_DEFAULTS = {"fallback_random": True}  # dropout then draws the numbers that eager draws
-_STEP_DEFAULTS = {
-    "inplace_buffers": False,  # with it, an update stores each new value twice: over its gradient, and in place
-    "size_asserts": False,  # guards and the plan have checked every input
-    "alignment_asserts": False,
-}
-
-
-@dataclass(frozen=True)
-class Settings:
-    kernels: str = "auto"
-    inductor: dict[str, Any] = field(default_factory=dict, hash=False)
-
-    @classmethod
-    def parse(cls, kernels: str, mode: str | None, options: dict[str, Any] | None) -> "Settings":
-        find_compiler()  # Inductor would miss it too, but deep in a compilation and with no advice
-        options = dict(options or {})
-        kernels = check_choice(options.pop("kernels", kernels))
-        return cls(kernels, {**_DEFAULTS, **compiler.inductor_options(mode, options)})
-
-    @property
-    def replays(self) -> bool:
-        return bool(self.inductor.get("triton.cudagraphs"))
-
-    def without_inductors_replay(self) -> "Settings":
-        """A whole step is recorded by `replay`, as Inductor would record it again for every number of ids."""
-        return Settings(self.kernels, {**self.inductor, "triton.cudagraphs": False})
-
-    def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compiler.run_inductor(graph, inputs, self.inductor, PASSES)
-
-    def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """For a graph that holds the updates."""
-        defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
-        return Settings(self.kernels, {**defaults, **self.without_inductors_replay().inductor}).compile(graph, inputs)
-
-    def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """Leaves the backward pass to compiled autograd."""
-        return compiler.run_inductor_on_forward(graph, inputs, self.without_inductors_replay().inductor, PASSES)
+__all__ = ["Settings"]

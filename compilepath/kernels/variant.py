@@ -29,7 +29,7 @@ TABLE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 class Variant(NamedTuple):
     action: Action
     table_type: torch.dtype
-    width: int
+    dim: int
     pooling: Pooling  # MEAN: some feature of the launch takes a mean
     id_type: torch.dtype
     weighted: bool
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
         return {
             "ACTION": int(self.action),
             "TABLE_TYPE": TABLE_TYPES.index(self.table_type),
-            "WIDTH": self.width,
+            "DIM": self.dim,
             "MEAN": int(self.pooling),
             "ID_BITS": 8 * self.id_type.itemsize,
             "WEIGHTED": int(self.weighted),

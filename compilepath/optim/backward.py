@@ -16,21 +16,21 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from compilepath._compat import autograd
 from compilepath._compat.modules import attached_hooks, attached_optimizers
-from compilepath._compat.watch import Watch
+from compilepath.embedding.batch import Call
+from compilepath.embedding.ops.lookup import Lookup
+from compilepath.embedding.tables import TableSet
 from compilepath.errors import warn_slow
+from compilepath.guard import Guard
 from compilepath.interrupts import deferred_interrupts
-from compilepath.kernels.tables import TableSet
-from compilepath.ops.lookup import Lookup
 from compilepath.optim import rows, slots
 from compilepath.optim.lazy_gradient import lazy_gradients
-from compilepath.sparse.batch import Call
 
 
 class _Routes:
     """How each trainable table of some lookups gets its gradient."""
 
     def __init__(self, called: Sequence[TableSet]) -> None:
-        self.watch = Watch()
+        self.guard = Guard()
         self.through_autograd: list[Tensor] = []
         self.obstacle: str | None = None
         fused = []
@@ -47,7 +47,7 @@ class _Routes:
                 fused.append(slot)
         try:
             if fused:
-                slots.require_no_global_hooks(self.watch)
+                slots.require_no_global_hooks(self.guard)
             self.updater = rows.RowUpdater(fused)
         except slots.NeedsEager as obstacle:
             self.through_autograd += [slot.parameter for slot in fused]
@@ -56,23 +56,23 @@ class _Routes:
         self.linked = frozenset(map(id, self.through_autograd))
 
     def _fusable(self, table: Tensor) -> slots.Slot | None:
-        owner = slots.attached_owner(table, self.watch)
-        if owner is None or not self.watch.size(attached_hooks(table)):
+        owner = slots.attached_owner(table, self.guard)
+        if owner is None or not self.guard.size(attached_hooks(table)):
             return None
-        if self.watch.gradient_hooks(table):
+        if self.guard.gradient_hooks(table):
             raise slots.NeedsEager("a table has a gradient hook")
-        if self.watch.value(_has_gradient, table):
+        if self.guard.value(_has_gradient, table):
             return None  # eager adds to it this once, then clears it
         rule = owner.rule()
         if rule is None or rule.row_action is None:
             raise slots.NeedsEager(f"{type(owner.optimizer).__name__} moves rows that the batch did not touch")
-        return slots.read_slot(table, owner, self.watch)
+        return slots.read_slot(table, owner, self.guard)
 
     @classmethod
     def of(cls, called: Sequence[TableSet]) -> "_Routes":
         key = (cls, *dict.fromkeys(called))
         routes = called[0].plans.get(key)
-        if routes is None or not (routes.watch.holds() and routes.updater.schedule.holds()):
+        if routes is None or not (routes.guard.holds() and routes.updater.schedule.holds()):
             routes = called[0].remember(key, cls(called))
         return routes
 
@@ -189,7 +189,7 @@ class TrainedLookup(Lookup):
         """The handle to give a graph that autograd will differentiate."""
         self._looked_up, routes = self.tables, _Routes.of([self.tables])
         if routes is not self._guarded:
-            self._guard(routes)
+            self._intercept(routes)
         if not routes.through_autograd:
             return self.handle
         return _Link.apply(self, routes, self.handle, *routes.through_autograd)
@@ -212,7 +212,7 @@ class TrainedLookup(Lookup):
         """Whether the running backward pass is one that would accumulate into these tables."""
         return autograd.will_accumulate(self._accumulator)
 
-    def _guard(self, routes: _Routes) -> None:
+    def _intercept(self, routes: _Routes) -> None:
         if routes.obstacle and not self._warned:
             self._warned = True
             warn_slow(f"tables get dense gradients and their own optimizer's step, because {routes.obstacle}.")

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from compilepath.embedding.batch import Call
+from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
 from compilepath.kernels import transfers
-from compilepath.kernels.tables import Step, TableSet, Target, group_targets
 from compilepath.optim.schedule import Upload
-from compilepath.sparse.batch import Call
 
 
 class BuiltInUpdate:
@@ -21,8 +21,8 @@ class BuiltInUpdate:
         coefficients = [self._rate.item(), self._epsilon, 0.0, 0.0, 1.0]
         self._upload.put([coefficients], None, self._target.destination.device)
 
-    def __call__(self, tables: TableSet, call: Call, sound: Tensor | None) -> None:
+    def __call__(self, tables: TableSet, call: Call, valid: Tensor | None) -> None:
         groups = tables.plans.get((self,)) or tables.remember((self,), group_targets([tables], [self._target]))
         if not transfers.is_recording():
             self.prepare()
-        tables.kernels.merge(transfers.keep(groups), [call], Step(self._upload.tensor, None, sound))
+        tables.kernels.merge(transfers.keep(groups), [call], UpdateArgs(self._upload.tensor, None, valid))

@@ -18,17 +18,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from compilepath._compat import storageless
 from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only
-from compilepath._compat.watch import Watch
+from compilepath.embedding.batch import Call
+from compilepath.embedding.tables import TableSet
 from compilepath.errors import log
+from compilepath.guard import Guard
 from compilepath.interrupts import deferred_interrupts
-from compilepath.kernels.tables import TableSet
 from compilepath.optim import rows, slots
-from compilepath.sparse.batch import Call
 
 aten = torch.ops.aten
 
 # Beyond this many accumulated batches, holding them could cost more than the dense gradient does.
-_MOST_HELD_CALLS = 64
+_MAX_HELD_CALLS = 64
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class LazyGradient(Tensor):
                 return args[0]
         if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs and all(map(_is_untouched, args)):
             first, second = (grad.contents for grad in args)
-            if first.key == second.key and first.like.is_set_to(second.like) and len(first.calls) < _MOST_HELD_CALLS:
+            if first.key == second.key and first.like.is_set_to(second.like) and len(first.calls) < _MAX_HELD_CALLS:
                 both = (first.called + second.called, first.calls + second.calls)
                 if func is aten.add.Tensor:
                     return _wrap(_Contents(first.key, first.like, *both))
@@ -169,19 +169,19 @@ class _Plan:
     """Which of some tables one optimizer can update by row."""
 
     def __init__(self, optimizer: Optimizer, gradients: Sequence[tuple[Tensor, _Contents]]) -> None:
-        self.watch = Watch()
+        self.guard = Guard()
         self.updater = rows.RowUpdater([])
         try:
-            slots.require_no_global_hooks(self.watch)
-            owners = slots.read_owners([optimizer], self.watch)
+            slots.require_no_global_hooks(self.guard)
+            owners = slots.read_owners([optimizer], self.guard)
             by_row = []
             for table, contents in gradients:
                 if (rule := owners[id(table)].rule()) and rule.row_action:
-                    self.watch.memory(table)
+                    self.guard.memory(table)
                     if not _still_fits(table, contents.like):
                         raise slots.NeedsEager("a table changed its shape, type or device after the backward pass")
                     by_row.append(table)
-            self.updater = rows.RowUpdater([slots.read_slot(t, owners[id(t)], self.watch) for t in by_row])
+            self.updater = rows.RowUpdater([slots.read_slot(t, owners[id(t)], self.guard) for t in by_row])
             reason = "it moves rows that the batch did not touch"
         except slots.NeedsEager as obstacle:
             reason = str(obstacle)
@@ -190,7 +190,7 @@ class _Plan:
             log.warning("compilepath: %s gets dense table gradients: %s", type(optimizer).__name__, reason)
 
     def holds(self) -> bool:
-        return self.watch.holds() and self.updater.schedule.holds()
+        return self.guard.holds() and self.updater.schedule.holds()
 
 
 def _still_fits(table: Tensor, like: Tensor) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compilepath.embedding.batch import Call
+from compilepath.embedding.tables import TableSet, Target, Targets, UpdateArgs, group_targets
 from compilepath.kernels import transfers
-from compilepath.kernels.tables import Step, TableSet, Target, Targets, group_targets
 from compilepath.kernels.variant import Action
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import NeedsEager, Slot
-from compilepath.sparse.batch import Call
 
 _REMEMBERED_CALL_PATTERNS = 64
 
@@ -54,7 +54,7 @@ class RowUpdater:
         self._upload.put([self.schedule.coefficients(each) for each in choices], bad, self.tables[0].device)
 
     def step(self, called: Sequence[TableSet], calls: Sequence[Call]) -> None:
-        """A whole update, for a batch that is known to be sound."""
+        """A whole update, for a batch that is known to be valid."""
         if self.tables:
             self.prepare()
             self.update(called, calls)
@@ -69,16 +69,16 @@ class RowUpdater:
         called: Sequence[TableSet],
         calls: Sequence[Call],
         scale: Tensor | None = None,
-        sound: Tensor | None = None,
+        valid: Tensor | None = None,
     ) -> None:
         """A `scale` comes from this step's `squared_norm`, so whatever that has left is of this batch."""
         targets, measured, self._measured = self._targets_of(called), self._measured, None
         entries = measured.entries if measured and scale is not None and measured.serves(targets, calls) else None
-        called[0].kernels.merge(targets, calls, Step(self._upload.tensor, scale, sound), entries)
+        called[0].kernels.merge(targets, calls, UpdateArgs(self._upload.tensor, scale, valid), entries)
 
     def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
         targets, self._measured = self._targets_of(called), None
-        total, entries = called[0].kernels.squared_norm(targets, calls, Step(self._upload.tensor))
+        total, entries = called[0].kernels.squared_norm(targets, calls, UpdateArgs(self._upload.tensor))
         if entries is not None:
             self._measured = _Measured(targets, [call.grad for call in calls], entries)
         return total
@@ -114,11 +114,11 @@ class CallKeeper:
         return kept._replace(bags=kept.bags._replace(ids=self._ids[key][1]))
 
 
-def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], sound: Tensor | None = None) -> None:
+def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], valid: Tensor | None = None) -> None:
     """A module with a built-in optimizer updates once per call, unmerged, as it does in eager."""
     for tables, call in zip(called, calls):
         if tables.own_update is not None:
-            tables.own_update(tables, call, sound)
+            tables.own_update(tables, call, valid)
 
 
 def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
@@ -126,7 +126,7 @@ def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], ca
     grads = [table.new_zeros(table.shape) for table in tables.values()]
     targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
     ascend = coefficient_tensor([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
-    called[0].kernels.merge(group_targets(called, targets), calls, Step(ascend))
+    called[0].kernels.merge(group_targets(called, targets), calls, UpdateArgs(ascend))
     return grads
 
 
@@ -135,12 +135,12 @@ def sparse_gradient(key: int, table: Tensor, called: Sequence[TableSet], calls: 
     ids, rows = [], []
     for tables, (bags, grad) in zip(called, calls):
         for index, (_, _, column, mean) in tables.uses.get(key, ()):
-            first, count, inverse_row = bags.slots[index].tolist()
+            first, count, inverse_row = bags.extents[index].tolist()
             per_bag = grad[:, column : column + table.size(1)]
             if bags.inverse is not None:
                 per_bag = per_bag.new_zeros(count, table.size(1)).index_add_(0, bags.inverse[inverse_row], per_bag)
-            starts = bags.starts[first : first + count + 1]
-            lengths, own = starts.diff(), slice(int(starts[0]), int(starts[-1]))
+            offsets = bags.offsets[first : first + count + 1]
+            lengths, own = offsets.diff(), slice(int(offsets[0]), int(offsets[-1]))
             per_id = (per_bag / lengths.clamp(min=1)[:, None] if mean else per_bag).repeat_interleave(lengths, 0)
             ids.append(bags.ids[own].long())
             rows.append(per_id if bags.weights is None else per_id * bags.weights[own, None])

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from compilepath._compat.autograd import add_to_each, version_of
 from compilepath._compat.modules import note_step_taken
+from compilepath.embedding.launch.cpp import advance_counts
 from compilepath.kernels import transfers
-from compilepath.kernels.cpp.launch import advance_counts
 from compilepath.optim.rules import Group
 from compilepath.optim.slots import Slot, plain_numbers
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from compilepath._compat import modules
-from compilepath._compat.watch import Watch
 from compilepath.errors import OptimizerStateError
+from compilepath.guard import Guard
 from compilepath.optim.rules import RULES, Group, Rule
 
 # Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
@@ -62,47 +62,47 @@ def plain_numbers(group: Group) -> Group:
     return plain
 
 
-def read_owners(optimizers: Iterable[Optimizer], watch: Watch) -> dict[int, Owner]:
+def read_owners(optimizers: Iterable[Optimizer], guard: Guard) -> dict[int, Owner]:
     """By the id of each parameter of these ordinary optimizers."""
     owners: dict[int, Owner] = {}
-    for optimizer in _innermost(optimizers, watch):
-        for group in _groups(optimizer, watch):
-            for parameter in watch.members(watch.item(group, "params")):
+    for optimizer in _innermost(optimizers, guard):
+        for group in _groups(optimizer, guard):
+            for parameter in guard.members(guard.item(group, "params")):
                 if id(parameter) in owners:
                     raise NeedsEager("a parameter belongs to two optimizers or groups")
                 owners[id(parameter)] = Owner(optimizer, group, in_backward=False)
     return owners
 
 
-def attached_owner(parameter: Tensor, watch: Watch) -> Owner | None:
+def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:
     """The optimizer that `_apply_optimizer_in_backward` gave this parameter."""
-    if watch.item(vars(parameter), modules.ATTACHED_OPTIMIZERS) is None:
+    if guard.item(vars(parameter), modules.ATTACHED_OPTIMIZERS) is None:
         return None
     attached = modules.attached_optimizers(parameter)
-    if len(watch.members(attached)) > 1:
+    if len(guard.members(attached)) > 1:
         raise NeedsEager("a parameter has several in-backward optimizers")
     if not attached:
         return None
     optimizer = attached[0]
     if type(optimizer) in PLACEHOLDERS:
         PLACEHOLDERS[type(optimizer)](optimizer)
-    _require_no_hooks(optimizer, watch)
-    return Owner(optimizer, _groups(optimizer, watch)[0], in_backward=True)
+    _require_no_hooks(optimizer, guard)
+    return Owner(optimizer, _groups(optimizer, guard)[0], in_backward=True)
 
 
-def require_no_global_hooks(watch: Watch) -> None:
+def require_no_global_hooks(guard: Guard) -> None:
     for hooks in modules.GLOBAL_STEP_HOOKS:
-        if watch.size(hooks) and not OWN_STEP_HOOKS.issuperset(hooks.values()):
+        if guard.size(hooks) and not OWN_STEP_HOOKS.issuperset(hooks.values()):
             raise NeedsEager("a global optimizer step hook is registered")
 
 
-def _innermost(optimizers: Iterable[Optimizer], watch: Watch) -> Iterator[Optimizer]:
+def _innermost(optimizers: Iterable[Optimizer], guard: Guard) -> Iterator[Optimizer]:
     for optimizer in optimizers:
-        _require_no_hooks(optimizer, watch)
+        _require_no_hooks(optimizer, guard)
         if type(optimizer) in BUILT_IN:
-            watch.value(BUILT_IN[type(optimizer)], optimizer)  # so it runs before every step, as `zero_grad` does
+            guard.value(BUILT_IN[type(optimizer)], optimizer)  # so it runs before every step, as `zero_grad` does
         elif type(optimizer) in CONTAINERS:
-            yield from _innermost(watch.value(CONTAINERS[type(optimizer)], optimizer), watch)
+            yield from _innermost(guard.value(CONTAINERS[type(optimizer)], optimizer), guard)
         else:
             yield optimizer
 
@@ -117,23 +117,23 @@ def hand_over_rates(optimizers: Iterable[Optimizer]) -> None:
                 hand_over_rates(inner(optimizer))
 
 
-def _require_no_hooks(optimizer: Optimizer, watch: Watch) -> None:
+def _require_no_hooks(optimizer: Optimizer, guard: Guard) -> None:
     name = type(optimizer).__name__
     if not any(type(optimizer) in known for known in (RULES, CONTAINERS, BUILT_IN)):
         raise NeedsEager(f"{name} is not among the optimizers that run in a graph")
-    watch.item(vars(optimizer), "step")
-    if any([watch.size(hooks) for hooks in modules.step_hooks_of(optimizer)]) or modules.has_own_step(optimizer):  # noqa: C419
+    guard.item(vars(optimizer), "step")
+    if any([guard.size(hooks) for hooks in modules.step_hooks_of(optimizer)]) or modules.has_own_step(optimizer):  # noqa: C419
         raise NeedsEager(f"the {name} optimizer has a step hook")
 
 
-def _groups(optimizer: Optimizer, watch: Watch) -> list[Group]:
-    groups = watch.members(watch.item(vars(optimizer), "param_groups"))
+def _groups(optimizer: Optimizer, guard: Guard) -> list[Group]:
+    groups = guard.members(guard.item(vars(optimizer), "param_groups"))
     if any(group.get("differentiable") for group in groups):
         raise NeedsEager("the optimizer is differentiable")
     return groups
 
 
-def read_slot(parameter: Tensor, owner: Owner, watch: Watch) -> Slot:
+def read_slot(parameter: Tensor, owner: Owner, guard: Guard) -> Slot:
     name, rule = type(owner.optimizer).__name__, owner.rule()
     if rule is None:
         raise NeedsEager(f"{name} has options that do not run in a graph")
@@ -141,17 +141,17 @@ def read_slot(parameter: Tensor, owner: Owner, watch: Watch) -> Slot:
         raise NeedsEager(f"a parameter is a {type(parameter).__name__} of {parameter.dtype}")
     if not rule.state_names:
         return Slot(parameter, owner, rule, {}, fresh=False)
-    state = watch.item(watch.item(vars(owner.optimizer), "state"), parameter)
-    if state is None or watch.item(state, rule.state_names[0]) is None:
+    state = guard.item(guard.item(vars(owner.optimizer), "state"), parameter)
+    if state is None or guard.item(state, rule.state_names[0]) is None:
         with torch.no_grad():
             return Slot(parameter, owner, rule, rule.new_state(parameter, owner.group), fresh=True)
     if isinstance(state.get("step"), Tensor):
-        watch.value(Tensor.data_ptr, watch.item(state, "step"))
+        guard.value(Tensor.data_ptr, guard.item(state, "step"))
     for index, key in enumerate(rule.state_names):
-        tensor = watch.item(state, key) if index else state[key]
+        tensor = guard.item(state, key) if index else state[key]
         if tensor is None or tensor.layout != torch.strided:
             raise NeedsEager(f"{name} holds no dense {key!r} for a parameter")
-        watch.memory(tensor)
+        guard.memory(tensor)
         found, needed = (tensor.device, tuple(tensor.shape)), (parameter.device, rule.state_shape(parameter))
         if found != needed:
             raise OptimizerStateError(

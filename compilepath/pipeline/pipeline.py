@@ -11,13 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from compilepath._compat import torchrec_pipeline as gates
+from compilepath.compiler.settings import Settings
 from compilepath.distributed import Exchange, streams
 from compilepath.errors import InvalidBatchError
-from compilepath.graph.accumulation import Accumulation
-from compilepath.graph.plan import Training
-from compilepath.graph.settings import Settings
 from compilepath.interrupts import deferred_interrupts
 from compilepath.pipeline.windows import GatedAccumulation
+from compilepath.runtime.accumulation import Accumulation
+from compilepath.runtime.plan import Training
 from compilepath.step import Step, listed
 from compilepath.wrapper import eager_module
 

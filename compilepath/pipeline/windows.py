@@ -10,7 +10,7 @@ from torch import Tensor
 from compilepath._compat import storageless
 from compilepath._compat import torchrec_pipeline as gates
 from compilepath._compat.autograd import version_of
-from compilepath.graph.accumulation import Accumulation
+from compilepath.runtime.accumulation import Accumulation
 
 _CHANGED = (
     "a gradient was replaced, or a table's was changed, inside an accumulation window, and the pipeline cannot go on "

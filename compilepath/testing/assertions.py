@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from compilepath._compat.export import load_package
 from compilepath._compat.modules import attached_optimizers
-from compilepath.adapters.export.errors import ExportError
+from compilepath.compiler.gradients import loss_in
 from compilepath.explain import Explanation, explain
 from compilepath.explain.calls import Target, copied
 from compilepath.explain.dry_run import Optimizers, find_recompiles, observed
@@ -24,7 +24,7 @@ from compilepath.explain.snapshot import restored
 from compilepath.export import export
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import unwrap
-from compilepath.graph.gradients import loss_in
+from compilepath.frontend.export.errors import ExportError
 from compilepath.step import compile_step, listed
 from compilepath.testing import noise
 from compilepath.testing.awkward import derive

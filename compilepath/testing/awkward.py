@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from compilepath import adapters
+from compilepath import frontend
+from compilepath.compiler.gradients import loss_in
 from compilepath.errors import log
 from compilepath.explain.calls import Arguments, Target, copied
 from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.export.replica import unwrap
-from compilepath.graph.gradients import loss_in
 from compilepath.testing.draw import Draw
 from compilepath.testing.redraw import redrawn
 
@@ -29,7 +29,7 @@ def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | N
 
 
 def derive(target: Target, arguments: Arguments) -> dict[str, Arguments]:
-    adapters.install()
+    frontend.install()
     example = Samples(target, arguments)
     if not (samples := example.count):
         raise ValueError("the example has no samples to derive other batches from")

@@ -6,12 +6,12 @@ from itertools import accumulate
 import torch
 from torch.nn.functional import embedding_bag
 
-from compilepath.kernels.tables import Step, TableSet, Target, group_targets
-from compilepath.kernels.triton import launch
+from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.keys import KeyOrder
+from compilepath.embedding.launch.triton import launch
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
 from compilepath.kernels.variant import Action
-from compilepath.sparse.batch import Bags, Call, RawBags
-from compilepath.sparse.keys import KeyOrder
-from compilepath.sparse.layout import Feature, Layout, Table
 
 KEYS = ("b", "unread", "a")
 ORDER = KeyOrder.of(KEYS, KEYS)
@@ -70,31 +70,31 @@ class Case:
         readers = [("a", 0, mean), ("b", 0, False), ("a", 1, mean)]
         columns = accumulate((widths[table] for _, table, _ in readers), initial=0)
         features = tuple(Feature(key, table, column, mean) for (key, table, mean), column in zip(readers, columns))
-        described = tuple(Table(f"table{index}", ROWS, width) for index, width in enumerate(widths))
+        described = tuple(TableSpec(f"table{index}", ROWS, width) for index, width in enumerate(widths))
         self.tables = TableSet(Layout(described, features, weighted=False), self.weights, kernels)
 
     def check(self, raw, samples, counts=None):
         moved = RawBags._make(
             part if part is None or part is raw.bags_per_key else part.to(self.device) for part in raw
         )
-        starts, slots, sound = self.kernels.check(self.tables, ORDER, moved, samples, counts)
-        return Bags(moved.ids, starts, slots, moved.weights, moved.inverse), sound
+        offsets, extents, valid = self.kernels.check(self.tables, ORDER, moved, samples, counts)
+        return Bags(moved.ids, offsets, extents, moved.weights, moved.inverse), valid
 
     def pool(self, bags, samples):
-        out = torch.full((samples, self.tables.width), torch.nan, device=self.device)
+        out = torch.full((samples, self.tables.dim), torch.nan, device=self.device)
         self.kernels.pool(self.tables, bags, out)
         return out
 
-    def targets(self, count, scale=None, sound=None):
+    def targets(self, count, scale=None, valid=None):
         action, rate = self.action, RATE
         if action == Action.SPARSE_ADAM:
             rate *= (1 - 0.999 ** (self.steps + 1)) ** 0.5 / (1 - 0.9 ** (self.steps + 1))
         targets = [Target(id(weight), action, weight, state) for weight, state in zip(self.weights, self.state)]
         coefficients = torch.tensor([rate, EPSILON, 0.1, 0.001, 1.0] * len(targets), device=self.device)
-        return group_targets([self.tables] * count, targets), Step(coefficients, scale, sound)
+        return group_targets([self.tables] * count, targets), UpdateArgs(coefficients, scale, valid)
 
-    def merge(self, calls, scale=None, sound=None):
-        targets, step = self.targets(len(calls), scale, sound)
+    def merge(self, calls, scale=None, valid=None):
+        targets, step = self.targets(len(calls), scale, valid)
         self.kernels.merge(targets, calls, step)
 
     def squared_norm(self, calls):
@@ -121,7 +121,7 @@ class Case:
     def backward(self, raw, samples, close):
         """Compares one lookup and its weights' gradient with eager's. Returns what the update needs."""
         bags, _ = self.check(raw, samples)
-        grad = torch.randn(samples, self.tables.width, generator=torch.Generator().manual_seed(len(raw.ids))) / 4
+        grad = torch.randn(samples, self.tables.dim, generator=torch.Generator().manual_seed(len(raw.ids))) / 4
         call = Call(bags, grad.to(self.device))
         weights = None if raw.weights is None else raw.weights.clone().requires_grad_()
         expected = self.eager_pool(raw._replace(weights=weights), samples)

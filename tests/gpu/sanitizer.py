@@ -6,7 +6,7 @@ import numpy
 import torch
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from compilepath.kernels.triton import launch
+from compilepath.embedding.launch.triton import launch
 
 
 def sanitize(monkeypatch, tables):

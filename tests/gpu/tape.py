@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from compilepath._compat import compiler
-from compilepath.graph import capture, program
-from compilepath.kernels.triton import launch
+from compilepath.embedding.launch.triton import launch
+from compilepath.runtime import cuda_graphs, program
 
 aten = torch.ops.aten
 _KERNEL = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -136,15 +136,15 @@ def _write_in_place(graph):
 
 def stand_in_for_graphs(monkeypatch):
     monkeypatch.setattr(compiler, "run_inductor", _without_inductor)
-    for module in (capture, program):
+    for module in (cuda_graphs, program):
         monkeypatch.setattr(module, "has_graphs", lambda device: True)
     tape = Tape()
     cuda = mock.Mock(CUDAGraph=functools.partial(Graph, tape), stream=tape.as_stream)
-    monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=cuda))
 
 
 def count_graphs(monkeypatch):
-    counts, record, replay = Counter(), capture.Pool.capture, capture._Replay.__call__
-    monkeypatch.setattr(capture.Pool, "capture", lambda *args: counts.update(["recorded"]) or record(*args))
-    monkeypatch.setattr(capture._Replay, "__call__", lambda self: counts.update(["replayed"]) or replay(self))
+    counts, record, replay = Counter(), cuda_graphs.Pool.capture, cuda_graphs._Replay.__call__
+    monkeypatch.setattr(cuda_graphs.Pool, "capture", lambda *args: counts.update(["recorded"]) or record(*args))
+    monkeypatch.setattr(cuda_graphs._Replay, "__call__", lambda self: counts.update(["replayed"]) or replay(self))
     return counts

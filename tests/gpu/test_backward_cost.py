@@ -13,11 +13,11 @@ from triton.runtime.interpreter import interpreter_builder
 from twins import CLOSE, Twins, plain_batch
 
 import compilepath
-from compilepath.kernels.tables import Step, TableSet, Target, group_targets, of_batch
-from compilepath.kernels.triton import launch
+from compilepath.embedding.batch import Bags, Call
+from compilepath.embedding.launch.triton import launch
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets, of_batch
 from compilepath.kernels.variant import Action
-from compilepath.sparse.batch import Bags, Call
-from compilepath.sparse.layout import Feature, Layout, Table
 
 ROWS = 50
 
@@ -41,13 +41,13 @@ class Allocations(TorchDispatchMode):
 def tables_of(widths, device):
     weights = [torch.zeros(ROWS, width, device=device) for width in widths]
     features = tuple(Feature(str(index), index, sum(widths[:index]), False) for index in range(len(widths)))
-    return TableSet(Layout(tuple(Table("", ROWS, width) for width in widths), features, False), weights, launch)
+    return TableSet(Layout(tuple(TableSpec("", ROWS, width) for width in widths), features, False), weights, launch)
 
 
 def descend(called, calls):
     """Returns the bytes of scratch memory."""
     weights = called[0].weights
-    step = Step(calls[0].grad.new_tensor([1, 0, 0, 0, 1] * len(weights)))
+    step = UpdateArgs(calls[0].grad.new_tensor([1, 0, 0, 0, 1] * len(weights)))
     with Allocations() as allocations:
         launch.merge(group_targets(called, [Target(id(each), Action.SGD, each) for each in weights]), calls, step)
     return allocations.peak
@@ -56,8 +56,8 @@ def descend(called, calls):
 def equal_shares(ids, features, width):
     """One id in each bag, and as many bags for each feature. The gradient is flat, and all ones."""
     share = len(ids) // features
-    slots = ids.new_tensor([[index * share, share, index * share * width] for index in range(features)])
-    bags = Bags(ids, torch.arange(len(ids) + 1, device=ids.device), slots, None, None)
+    extents = ids.new_tensor([[index * share, share, index * share * width] for index in range(features)])
+    bags = Bags(ids, torch.arange(len(ids) + 1, device=ids.device), extents, None, None)
     return Call(bags, torch.ones(len(ids) * width, device=ids.device))
 
 
@@ -91,7 +91,7 @@ def test_lookups_share_their_entries_only_if_they_share_a_batch_and_no_key(devic
     ids = torch.arange(8, device=device)
     whole = equal_shares(ids, 1, 4)
     halves = equal_shares(ids, 2, 4)
-    halves = [Call(halves.bags._replace(slots=each[None]), halves.grad) for each in halves.bags.slots]
+    halves = [Call(halves.bags._replace(extents=each[None]), halves.grad) for each in halves.bags.extents]
     other_ids = Call(whole.bags._replace(ids=ids.clone()), whole.grad)
     for selections, calls, entries, moved in [
         ([of_batch([0], 1), of_batch([1], 1)], halves, 8, [4, 4]),
@@ -195,7 +195,7 @@ def test_a_shared_bag_is_pooled_once_and_spare_capacity_moves_no_row(loads):
     case, raw = Case(torch.device("cpu")), raw_batch(3, 30, variable=True)
     padded = raw._replace(ids=torch.nn.functional.pad(raw.ids, (0, 100)))
     bags, _ = case.check(padded, 30, torch.tensor([len(raw.ids), -1]))
-    own = [raw.ids[bags.starts[first] : bags.starts[first + count]] for first, count, _ in bags.slots]
+    own = [raw.ids[bags.offsets[first] : bags.offsets[first + count]] for first, count, _ in bags.extents]
     grad = case.pool(bags, 30)
     assert rows_read(loads, case.weights, 8) == sum(map(len, own))
     loads.clear()

@@ -12,7 +12,7 @@ from kernel_cases import UPDATES
 from triton.backends.compiler import GPUTarget
 
 from compilepath._compat.triton import OPTIONS
-from compilepath.kernels.triton import launch, trial
+from compilepath.embedding.launch.triton import launch, trial
 from compilepath.kernels.triton.tiles import Build, candidates, untuned
 from compilepath.kernels.variant import TABLE_TYPES, Action, Pooling, Variant
 
@@ -132,7 +132,7 @@ def test_a_table_at_an_odd_address_spills_nothing(compiled, tmp_path):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_the_check_builds(compiled, tmp_path, architecture):
     variant = trial.CheckVariant(torch.int32, *[architecture == 80] * 3)
-    (kernel,) = compiled(architecture, lambda: trial._verdicts(variant, launch, CPU)).values()
+    (kernel,) = compiled(architecture, lambda: trial._outcomes(variant, launch, CPU)).values()
     registers, spilled = resources(kernel, tmp_path)
     assert registers <= MOST_REGISTERS and not spilled
 

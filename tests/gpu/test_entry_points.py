@@ -13,8 +13,8 @@ from compilepath.__main__ import main
 pytest.importorskip("torchrec")
 
 import support
+from made_up import made_up_ratings
 from support import Ranker, loop_step, plain_sgd, training_state
-from test_movielens import made_up_ratings
 
 from scripts import run_script
 

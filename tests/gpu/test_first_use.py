@@ -10,7 +10,7 @@ from twins import CLOSE, ROWS, Twins, plain_batch
 from compilepath import SlowPathWarning
 from compilepath.doctor import gpu_kernels
 from compilepath.doctor.finding import Level
-from compilepath.kernels.triton import checked, launch, trial, tuning
+from compilepath.embedding.launch.triton import checked, launch, trial, tuning
 from compilepath.kernels.triton.tiles import candidates, untuned
 from compilepath.kernels.variant import Action, Pooling, Variant
 
@@ -20,7 +20,7 @@ VARIANT = Variant(Action.POOL, torch.float32, 8, Pooling.SUM, torch.int64, weigh
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
     def forget():
-        monkeypatch.setattr(checked, "_faults", {})
+        monkeypatch.setattr(checked, "_mismatches", {})
         monkeypatch.setattr(checked, "_tiles", {})
 
     forget()
@@ -78,7 +78,7 @@ def test_a_kernel_cannot_pass_on_what_an_earlier_trial_left_in_memory(device, mo
 
     monkeypatch.setattr(launch, "run_kernel", sums_only_once)
     build = untuned(VARIANT._replace(action=Action.SGD))
-    assert trial.fault_of(build, device) is None and "differs" in trial.fault_of(build, device)
+    assert trial.mismatch_of(build, device) is None and "differs" in trial.mismatch_of(build, device)
 
 
 def test_a_step_whose_kernels_do_not_build_trains_replays_and_masks(device, graphs, monkeypatch):
@@ -137,7 +137,7 @@ def stopwatch(monkeypatch, tmp_path):
 @pytest.mark.parametrize("action", [Action.POOL, Action.SQUARED_NORM])
 def test_the_fastest_tile_is_used_and_kept(device, stopwatch, new_process, monkeypatch, tmp_path, action):
     variant = VARIANT._replace(action=action)
-    monkeypatch.setattr(trial, "fault_of", lambda build, device: None)
+    monkeypatch.setattr(trial, "mismatch_of", lambda build, device: None)
 
     def timings_in_a_new_process():
         new_process(), stopwatch.clear()
@@ -175,7 +175,7 @@ def test_a_slow_device_is_not_timed(device, monkeypatch):
 
 def test_a_gpu_is_timed(device, monkeypatch):
     monkeypatch.setattr(tuning, "_SLOWEST_LAUNCH", float("inf"))
-    monkeypatch.setattr(tuning, "_MOST_SAMPLES", 8)
+    monkeypatch.setattr(tuning, "_MAX_SAMPLES", 8)
     assert tuning.fastest_tile(VARIANT, device) in (candidates(VARIANT) if device.type == "cuda" else [None])
 
 

@@ -5,18 +5,18 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from compilepath.graph.capacities import NotReplayable, find_roles
-from compilepath.graph.gradients import Gradients
-from compilepath.graph.passes.guard_writes import guard_writes
-from compilepath.ops.lookup import check_bags, pool
+from compilepath.compiler.capacities import NotReplayable, find_roles
+from compilepath.compiler.gradients import Gradients
+from compilepath.compiler.passes.guard_writes import guard_writes
+from compilepath.embedding.ops.lookup import check_bags, pool
 
 GPU = torch.device("cuda", 0)
 
 
 def trace(extra):
     def forward(handle, keys, strides, on_host, ids, lengths):
-        starts, slots, _ = check_bags(handle, keys, ids, lengths, None, strides, None, 4, 1)
-        return [extra(pool(handle, ids, starts, slots, None, None, [], [4, 8], 0), on_host, strides)]
+        offsets, extents, _ = check_bags(handle, keys, ids, lengths, None, strides, None, 4, 1)
+        return [extra(pool(handle, ids, offsets, extents, None, None, [], [4, 8], 0), on_host, strides)]
 
     with FakeTensorMode():
         fakes = [torch.empty(1, dtype=torch.float64), torch.empty(1).long(), torch.empty(1, 1).long(), torch.empty(())]

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from twins import ROWS, Plain, Twins, delay_verdicts, plain_batch
+from twins import ROWS, Plain, Twins, delay_checks, plain_batch
 
 from compilepath._compat.compiler import graphs_compiled
+from compilepath.compiler.capacities import capacity_for, is_snug
 from compilepath.distributed.bag_capacities import BagCapacities
 from compilepath.errors import SlowPathWarning
-from compilepath.graph import capture, replay
-from compilepath.graph.capacities import capacity_for, is_snug
+from compilepath.runtime import cuda_graphs, replay
 
 REPLAY = {"mode": "reduce-overhead"}
 pytestmark = pytest.mark.filterwarnings("error::compilepath.errors.SlowPathWarning")
@@ -54,7 +54,7 @@ def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
     twins.train([good])
     twins.check()
 
-    monkeypatch.setattr(replay, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr(replay, "MAX_RECORDINGS", 2)
     twins.train(batches(0, 3, samples=3))
     assert graphs["recorded"] == 2, "recordings in use were dropped"
     monkeypatch.setattr(replay, "_IDLE_STEPS_BEFORE_EVICTION", 3)
@@ -65,7 +65,7 @@ def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
 
 
 def test_dense_gradient_tables_and_reloaded_state(device, graphs, monkeypatch):
-    delay_verdicts(monkeypatch)
+    delay_checks(monkeypatch)
     twins = Twins(device, optimize=lambda model: [torch.optim.Adam(model.parameters(), lr=0.01)], **REPLAY)
     twins.train(batches(0, 4))
     twins.train(batches(4, 7), steady=True)
@@ -162,7 +162,7 @@ def test_a_failed_recording_loses_no_step(device, graphs, monkeypatch):
     def fail(*arguments):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(capture.Pool, "capture", fail)
+    monkeypatch.setattr(cuda_graphs.Pool, "capture", fail)
     twins = Twins(
         device, optimize=lambda model: [torch.optim.Adagrad(model.parameters(), 0.1, 0.5, eps=1e-3)], **REPLAY
     )
@@ -208,7 +208,7 @@ def test_a_replay_checks_the_models_own_indices(gpu, monkeypatch):
             _, scores = super().forward(batch)
             return nn.functional.cross_entropy(torch.stack([scores, -scores], 1), batch.labels.long()), scores
 
-    delay_verdicts(monkeypatch)
+    delay_checks(monkeypatch)
     twins = Twins(gpu, lambda device: Classifying().to(device), **REPLAY)
     good = [each._replace(labels=(each.labels > 0).float()) for each in batches(0, 6)]
     twins.train(good[:3])

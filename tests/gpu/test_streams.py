@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compilepath.distributed import streams
-from compilepath.graph.routes import Routes
+from compilepath.runtime.routes import Routes
 
 pytest.importorskip("torchrec")
 
@@ -80,7 +80,7 @@ class Ledger:
                 self.handed_over.add((stage, maker, current()))
                 for rule, kept in (("wait", self._follows), ("record_stream", self._recorded)):
                     if memory not in kept[current()]:
-                        self.faults.append(f"{stage}: no {rule} for a tensor of shape {tuple(tensor.shape)}")
+                        self.error_flags.append(f"{stage}: no {rule} for a tensor of shape {tuple(tensor.shape)}")
 
     def _on_device(self, value):
         return [tensor for tensor in streams.tensors_in(value) if tensor.is_cuda and tensor.numel()]

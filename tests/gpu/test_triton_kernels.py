@@ -12,14 +12,14 @@ from kernel_cases import ORDER, ROWS, UPDATES, Case, raw_batch
 from sanitizer import sanitize
 
 from compilepath import InvalidBatchError
-from compilepath.kernels import plain
-from compilepath.kernels.tables import Step, TableSet, Target, group_targets
-from compilepath.kernels.triton import launch, trial
+from compilepath.embedding import error_flags
+from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.launch import aten
+from compilepath.embedding.launch.triton import launch, trial
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
 from compilepath.kernels.triton.tiles import Build, candidates
 from compilepath.kernels.variant import Action, Pooling, Variant
-from compilepath.sparse import faults
-from compilepath.sparse.batch import Bags, Call, RawBags
-from compilepath.sparse.layout import Feature, Layout, Table
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 TOLERANCES = {
@@ -30,7 +30,7 @@ TOLERANCES = {
 VARIANTS = list(itertools.product(TOLERANCES, ["plain", "weighted"], ["fixed", "variable"], UPDATES))
 
 
-@pytest.fixture(params=[launch, plain], ids=["triton", "plain"])
+@pytest.fixture(params=[launch, aten], ids=["triton", "aten"])
 def kernels(request):
     return request.param
 
@@ -73,7 +73,7 @@ def test_flat_output_as_fbgemms_variable_batch_has(new_case):
     expected.backward(grad)
     case.optimizer.step()
     bags, _ = case.check(raw, 5)
-    bags.slots[:, 2] = bags.slots.new_tensor([0, 15, 30])
+    bags.extents[:, 2] = bags.extents.new_tensor([0, 15, 30])
     out, call = torch.empty_like(grad, device=case.device), Call(bags, grad.to(case.device))
     case.kernels.pool(case.tables, bags, out)
     for_weights = case.kernels.weight_gradient(case.tables, call)
@@ -94,10 +94,10 @@ def test_calls_are_merged_into_one_update(new_case):
 
 
 def test_programs_loop_when_there_are_more_bags_than_programs(new_case, monkeypatch):
-    monkeypatch.setattr(launch, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(launch, "_MAX_PROGRAMS", 2)
     monkeypatch.setattr(launch, "_CHECKED_AT_ONCE", 16)
     monkeypatch.setattr(launch, "_LISTED_AT_ONCE", 16)
-    monkeypatch.setattr(launch, "_MOST_CHECKERS", 2)
+    monkeypatch.setattr(launch, "_MAX_CHECKERS", 2)
     new_case(widths=(128, 128)).train([raw_batch(5, 40, 2, weighted=True, variable=True)], 40, CLOSE)
 
 
@@ -116,7 +116,7 @@ def descend(weight, ids, grad):
     ids, grad = ids.to(weight.device), grad.to(weight.device)
     bags = Bags(ids, torch.arange(len(ids) + 1, device=ids.device), ids.new_tensor([[0, len(ids), 0]]), None, None)
     targets = group_targets([tables_of([weight])], [Target(id(weight), Action.SGD, weight)])
-    launch.merge(targets, [Call(bags, grad)], Step(grad.new_tensor([1, 0, 0, 0, 1])))
+    launch.merge(targets, [Call(bags, grad)], UpdateArgs(grad.new_tensor([1, 0, 0, 0, 1])))
 
 
 def test_a_long_sum_is_as_accurate_as_eagers(device):
@@ -157,7 +157,7 @@ def test_norm_and_scale_for_clipping(new_case):
 def test_infinities_and_nans_spread_as_in_eager(new_case, action, variable):
     case, raw = new_case(action), raw_batch(7, 9, 9, weighted=True, variable=variable)
     raw.weights[::7] = 0
-    grad = torch.randn(9, case.tables.width)
+    grad = torch.randn(9, case.tables.dim)
     grad[:3, 0], grad[4, 0], grad[5, 9], grad[6, 17], grad[7, 18] = (
         torch.inf,
         -torch.inf,
@@ -217,12 +217,12 @@ def test_a_bad_batch_is_named_and_reaches_no_table(new_case):
         bad = good._replace(**changes(good))
         with pytest.raises(InvalidBatchError, match=message):
             case.check(bad, 7)
-        with faults.collecting([]):
-            bags, sound = case.check(bad, 7)
-        assert not sound and not case.pool(bags, 7).any()
-        case.merge([Call(bags, torch.ones(7, case.tables.width, device=case.device))], sound=sound)
-    bags, sound = case.check(good, 7)  # as if another module's batch were bad
-    case.merge([Call(bags, torch.ones(7, case.tables.width, device=case.device))], sound=~sound)
+        with error_flags.collecting([]):
+            bags, valid = case.check(bad, 7)
+        assert not valid and not case.pool(bags, 7).any()
+        case.merge([Call(bags, torch.ones(7, case.tables.dim, device=case.device))], valid=valid)
+    bags, valid = case.check(good, 7)  # as if another module's batch were bad
+    case.merge([Call(bags, torch.ones(7, case.tables.dim, device=case.device))], valid=~valid)
     torch.testing.assert_close(case.contents(), before, rtol=0, atol=0)
 
 
@@ -240,7 +240,7 @@ def is_valid(raw):
 
 
 def test_the_check_is_right_for_any_integers(new_case):
-    case, choose, verdicts = new_case(), random.Random(0), set()
+    case, choose, pending_checks = new_case(), random.Random(0), set()
     for seed in range(40):
         raw = raw_batch(seed, 5, variable=True)
         raw = raw._replace(bags_per_key=torch.nn.functional.pad(raw.bags_per_key, (0, 3)))
@@ -249,11 +249,11 @@ def test_the_check_is_right_for_any_integers(new_case):
         part[at : at + choose.choice([1, 2, 3])] = choose.choice(EXTREMES)
         if choose.random() < 0.7:
             part[min(at + 3, len(part) - 1)] += total - part.sum()  # the sum wraps around to the right one
-        with faults.collecting([]):
-            sound = bool(case.check(raw, 5)[1])
-        assert sound == is_valid(raw), raw
-        verdicts.add(sound)
-    assert verdicts == {False, True}
+        with error_flags.collecting([]):
+            valid = bool(case.check(raw, 5)[1])
+        assert valid == is_valid(raw), raw
+        pending_checks.add(valid)
+    assert pending_checks == {False, True}
 
 
 def test_padding_is_never_read_as_ids(new_case):
@@ -271,8 +271,8 @@ def test_padding_is_never_read_as_ids(new_case):
 
 
 def tables_of(weights):
-    described = tuple(Table(str(index), *weight.shape) for index, weight in enumerate(weights))
-    features = tuple(Feature("a", index, index * each.width, False) for index, each in enumerate(described))
+    described = tuple(TableSpec(str(index), *weight.shape) for index, weight in enumerate(weights))
+    features = tuple(Feature("a", index, index * each.dim, False) for index, each in enumerate(described))
     return TableSet(Layout(described, features, weighted=False), weights, launch)
 
 
@@ -280,11 +280,11 @@ def sgd_step(tables, ids, lengths):
     """With a rate of 0.25 and a gradient of ones. Returns the pooled rows."""
     raw = RawBags(ids, ids.new_tensor([0] * 2 * len(lengths) + lengths), None, None, None)
     bags = Bags(ids, *launch.check(tables, ORDER, raw, len(lengths), None)[:2], None, None)
-    out = torch.empty(len(lengths), tables.width, device=ids.device)
+    out = torch.empty(len(lengths), tables.dim, device=ids.device)
     launch.pool(tables, bags, out)
     groups = group_targets([tables], [Target(id(weight), Action.SGD, weight) for weight in tables.weights])
     launch.merge(
-        groups, [Call(bags, torch.ones_like(out))], Step(out.new_tensor([0.25, 0, 0, 0, 1] * len(tables.weights)))
+        groups, [Call(bags, torch.ones_like(out))], UpdateArgs(out.new_tensor([0.25, 0, 0, 0, 1] * len(tables.weights)))
     )
     return out
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import compilepath
-from compilepath.graph import verdicts
+from compilepath.runtime import pending_checks
 
 ROWS = 30
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_device": False}
@@ -41,9 +41,9 @@ def never_draining(graph_launches=None):
     assert graph_launches in (None, counts.graph_launches), counts
 
 
-def delay_verdicts(monkeypatch):
+def delay_checks(monkeypatch):
     """As when the host runs far ahead of the GPU."""
-    monkeypatch.setattr(verdicts, "has_arrived", lambda step: False)
+    monkeypatch.setattr(pending_checks, "has_arrived", lambda step: False)
 
 
 class Plain(nn.Module):

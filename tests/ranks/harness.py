@@ -17,7 +17,7 @@ from torchrec.distributed.types import ShardingPlan
 from without_inductor import UNDER_INDUCTOR
 
 import compilepath
-from compilepath.graph.settings import Settings
+from compilepath.compiler.settings import Settings
 
 CLOSE = {**support.CLOSE, "check_device": False}
 CPU = torch.device("cpu")

@@ -17,37 +17,37 @@ struct Coefficients {
 
 // Copies the gradient of a feature's bags to `staged`, one after another. In the batch's gradient they lie a whole
 // sample apart, which maps them to the same few cache sets.
-static void stage(const Call& call, const Slot& slot, int64_t column, bool mean, float* staged) {
-  const float* grad = call.first_row(slot, column);
+static void stage(const Call& call, const Slot& extent, int64_t column, bool mean, float* staged) {
+  const float* grad = call.first_row(extent, column);
   const int64_t stride = call.row_stride();
   if (VARIABLE && (call.inverse || !call.samples)) {  // with no samples there may be bags, but `inverse` is null
-    const int64_t* inverse = call.inverse + slot.inverse_row * call.samples;
-    memset(staged, 0, slot.bags * WIDTH * sizeof(float));
+    const int64_t* inverse = call.inverse + extent.inverse_row * call.samples;
+    memset(staged, 0, extent.bags * DIM * sizeof(float));
     for (int64_t sample = 0; sample < call.samples; ++sample) {
       prefetch_row<0>(grad + (sample + 8) * stride);
-      Row sum = load(staged + inverse[sample] * WIDTH);
+      Row sum = load(staged + inverse[sample] * DIM);
       add_scaled(sum, grad + sample * stride, 1.0f);
-      store(staged + inverse[sample] * WIDTH, sum);
+      store(staged + inverse[sample] * DIM, sum);
     }
   } else {
-    for (int64_t bag = 0; bag < slot.bags; ++bag) {
+    for (int64_t bag = 0; bag < extent.bags; ++bag) {
       prefetch_row<0>(grad + (bag + 8) * stride);
-      store(staged + bag * WIDTH, load(grad + bag * stride));
+      store(staged + bag * DIM, load(grad + bag * stride));
     }
   }
   if (TABLE_TYPE == FLOAT32 && !(MEAN && mean)) return;
-  const int64_t* starts = call.starts + slot.first_bag;
-  for (int64_t bag = 0; bag < slot.bags; ++bag) {
-    Row row = load(staged + bag * WIDTH);
+  const int64_t* offsets = call.offsets + extent.first_bag;
+  for (int64_t bag = 0; bag < extent.bags; ++bag) {
+    Row row = load(staged + bag * DIM);
     round_to_table_type(row);
-    if (MEAN && mean) multiply(row, 1.0f / most(starts[bag + 1] - starts[bag], 1));
-    store(staged + bag * WIDTH, row);
+    if (MEAN && mean) multiply(row, 1.0f / max(offsets[bag + 1] - offsets[bag], 1));
+    store(staged + bag * DIM, row);
   }
 }
 
 static float* room_to_stage(int64_t bags) {
   static thread_local Scratch<float> memory;
-  return memory.reserve(bags * WIDTH);
+  return memory.reserve(bags * DIM);
 }
 
 #if ACTION == 1  // WEIGHT_GRADIENT
@@ -61,18 +61,18 @@ EXPORT int64_t weight_gradient(const Call* the_call, const Feature* features, in
     if (features[first].copy) continue;
     for (int64_t f = first; f == first || (f < feature_count && features[f].copy); ++f) {
       const Feature& feature = features[f];
-      const Slot& slot = call.slots[feature.index];
-      float* staged = room_to_stage(slot.bags);
+      const Slot& extent = call.extents[feature.index];
+      float* staged = room_to_stage(extent.bags);
       enough_memory = enough_memory && staged;
       if (!staged) break;
-      stage(call, slot, feature.column, feature.mean, staged);
-      const int64_t* starts = call.starts + slot.first_bag;
-      const int64_t last = starts[slot.bags] - 1;
-      for (int64_t bag = 0; bag < slot.bags; ++bag) {
-        const Row grad = load(staged + bag * WIDTH);
-        for (int64_t k = starts[bag]; k < starts[bag + 1]; ++k) {
-          prefetch_row<0>(feature.table + (int64_t)call.ids[least(k + AHEAD, last)] * WIDTH);
-          out[k] += dot(grad, load(feature.table + (int64_t)call.ids[k] * WIDTH));
+      stage(call, extent, feature.column, feature.mean, staged);
+      const int64_t* offsets = call.offsets + extent.first_bag;
+      const int64_t last = offsets[extent.bags] - 1;
+      for (int64_t bag = 0; bag < extent.bags; ++bag) {
+        const Row grad = load(staged + bag * DIM);
+        for (int64_t k = offsets[bag]; k < offsets[bag + 1]; ++k) {
+          prefetch_row<0>(feature.table + (int64_t)call.ids[min(k + AHEAD, last)] * DIM);
+          out[k] += dot(grad, load(feature.table + (int64_t)call.ids[k] * DIM));
         }
       }
     }
@@ -95,19 +95,19 @@ INLINE void write_element(Element* to, float value) {
 
 INLINE void prefetch_for_update(const Table& table, int64_t id) {
   if (ACTION == SQUARED_NORM) return;
-  prefetch_row<1>(table.weights + id * WIDTH);
+  prefetch_row<1>(table.weights + id * DIM);
   if (ACTION == ROWWISE_ADAGRAD) __builtin_prefetch(table.first_state + id, 1);
-  if (ACTION == ADAGRAD || ACTION == SPARSE_ADAM) prefetch_row<1>(table.first_state + id * WIDTH);
-  if (ACTION == SPARSE_ADAM) prefetch_row<1>(table.second_state + id * WIDTH);
+  if (ACTION == ADAGRAD || ACTION == SPARSE_ADAM) prefetch_row<1>(table.first_state + id * DIM);
+  if (ACTION == SPARSE_ADAM) prefetch_row<1>(table.second_state + id * DIM);
 }
 
 INLINE void update(const Table& table, int64_t id, const Row& grad, const Coefficients& c) {
-  const int64_t at = id * WIDTH;
+  const int64_t at = id * DIM;
   Row row = load(table.weights + at);
   if (ACTION == SGD) {
     EACH_PIECE(p) row.piece[p] -= c.rate * grad.piece[p];
   } else if (ACTION == ROWWISE_ADAGRAD) {
-    const float sum = read_element(table.first_state + id) + dot(grad, grad) * (1.0f / WIDTH);
+    const float sum = read_element(table.first_state + id) + dot(grad, grad) * (1.0f / DIM);
     write_element(table.first_state + id, sum);
     const float rate = c.rate / (__builtin_sqrtf(sum) + c.epsilon);
     EACH_PIECE(p) row.piece[p] -= rate * grad.piece[p];
@@ -137,7 +137,7 @@ INLINE int bits_for(int64_t count) { return count > 1 ? 64 - __builtin_clzll(cou
 // leaves rows in memory order. Returns the buffer that holds the result.
 static uint64_t* sort(uint64_t* entries, uint64_t* spare, int64_t count, int shift, int bits) {
   constexpr int WIDEST = 11;
-  const int widest = least(WIDEST, most(bits_for(count), 4)), passes = (bits + widest - 1) / widest;
+  const int widest = min(WIDEST, max(bits_for(count), 4)), passes = (bits + widest - 1) / widest;
   for (int pass = 0; pass < passes; ++pass) {
     const int digit = (bits + passes - 1) / passes, low = shift + pass * digit;
     if (low >= shift + bits) break;
@@ -171,8 +171,8 @@ struct Weighted {
 };
 
 INLINE void add_source(Row& sum, const float* staged, const Weighted* weighted, int64_t source) {
-  if (WEIGHTED) add_scaled(sum, staged + weighted[source].bag * WIDTH, weighted[source].weight);
-  else add_scaled(sum, staged + source * WIDTH, 1.0f);
+  if (WEIGHTED) add_scaled(sum, staged + weighted[source].bag * DIM, weighted[source].weight);
+  else add_scaled(sum, staged + source * DIM, 1.0f);
 }
 
 // Eager sums a row's gradient for each feature and then adds those. One running sum through all of them gathers more
@@ -210,7 +210,7 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
   Weighted* weighted = weighted_memory.reserve(WEIGHTED ? task.ids + 1 : 0);
   if (!staged || !entries || !weighted) return false;
   uint64_t* use_ends = entries + 2 * (task.ids + 1);
-  float* long_sum = staged + task.bags * WIDTH;
+  float* long_sum = staged + task.bags * DIM;
 
   // An entry holds the id above the staged bag it came from, or above its index in `weighted`.
   const int shift = bits_for(WEIGHTED ? task.ids : task.bags);
@@ -218,11 +218,11 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
   int64_t count = 0, staged_bags = 0;
   for (const Use* use = uses + table.first_use; use < uses + table.first_use + table.uses; ++use) {
     const Call& call = calls[use->call];
-    const Slot slot = call.slots[use->feature];
-    stage(call, slot, use->column, use->mean, staged + staged_bags * WIDTH);
-    const int64_t* starts = call.starts + slot.first_bag;
-    for (int64_t bag = 0; bag < slot.bags; ++bag, ++staged_bags)
-      for (int64_t k = starts[bag], end = starts[bag + 1]; k < end; ++k) {
+    const Slot extent = call.extents[use->feature];
+    stage(call, extent, use->column, use->mean, staged + staged_bags * DIM);
+    const int64_t* offsets = call.offsets + extent.first_bag;
+    for (int64_t bag = 0; bag < extent.bags; ++bag, ++staged_bags)
+      for (int64_t k = offsets[bag], end = offsets[bag + 1]; k < end; ++k) {
         const uint64_t id = call.ids[k];
         entries[count] = id << shift | (WEIGHTED ? count : staged_bags);
         if (WEIGHTED) weighted[count] = {staged_bags, call.weights ? call.weights[k] : 1.0f};
@@ -245,9 +245,9 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
   run_starts[runs] = count;
 
   const uint64_t source_mask = (1ull << shift) - 1;
-  for (int64_t run = 0; run < least(AHEAD, runs); ++run) prefetch_for_update(table, sorted[run_starts[run]] >> shift);
+  for (int64_t run = 0; run < min(AHEAD, runs); ++run) prefetch_for_update(table, sorted[run_starts[run]] >> shift);
   for (int64_t run = 0; run < runs; ++run) {
-    prefetch_for_update(table, sorted[run_starts[least(run + AHEAD, runs - 1)]] >> shift);
+    prefetch_for_update(table, sorted[run_starts[min(run + AHEAD, runs - 1)]] >> shift);
     Row grad = zeros();
     uint64_t k = run_starts[run];
     const int64_t id = sorted[k] >> shift;
@@ -286,9 +286,9 @@ EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count
   for (int64_t t = 0; t < table_count; ++t) {
     tasks[t] = {tables + t, 0, 0, 0, 1, 0};
     for (const Use* use = uses + tables[t].first_use; use < uses + tables[t].first_use + tables[t].uses; ++use) {
-      const Slot& slot = calls[use->call].slots[use->feature];
-      tasks[t].ids += calls[use->call].id_count(slot);
-      tasks[t].bags += slot.bags;
+      const Slot& extent = calls[use->call].extents[use->feature];
+      tasks[t].ids += calls[use->call].id_count(extent);
+      tasks[t].bags += extent.bags;
     }
     work += tasks[t].ids;
   }
@@ -297,7 +297,7 @@ EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count
   // A table that outweighs one thread's share is split by row. A norm is not: its sum would depend on the threads.
   int64_t task_count = table_count;
   for (int64_t t = 0; t < table_count && ACTION != SQUARED_NORM; ++t) {
-    const int64_t parts = tasks[t].parts = most(1, (tasks[t].ids * threads + work / 2) / most(work, 1));
+    const int64_t parts = tasks[t].parts = max(1, (tasks[t].ids * threads + work / 2) / max(work, 1));
     for (int64_t part = 1; part < parts; ++part) (tasks[task_count++] = tasks[t]).part = part;
   }
   qsort(tasks, task_count, sizeof(Task), heaviest_first);

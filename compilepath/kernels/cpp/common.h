@@ -8,12 +8,12 @@
 
 enum Status { OK, BAD_BATCH, OUT_OF_MEMORY };
 
-INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 INLINE bool is_finite(float value) { return __builtin_isfinite(value); }
 
-// A row of `Bags.slots`.
+// A row of `Bags.extents`.
 struct Slot {
   int64_t first_bag, bags, inverse_row;
 };

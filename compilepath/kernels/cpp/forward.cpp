@@ -10,19 +10,19 @@ struct Task {
 static void pool_bags(const Call& call, const Task& task, int64_t out_stride) {
   const Element* table = task.feature->table;
   const Id* ids = call.ids;
-  const int64_t* starts = call.starts + call.slots[task.feature->index].first_bag;
-  const int64_t last = starts[task.end] - 1;
-  int64_t k = starts[task.begin];
-  for (int64_t early = k; early <= least(k + AHEAD - 1, last); ++early)
-    prefetch_row<0>(table + (int64_t)ids[early] * WIDTH);
+  const int64_t* offsets = call.offsets + call.extents[task.feature->index].first_bag;
+  const int64_t last = offsets[task.end] - 1;
+  int64_t k = offsets[task.begin];
+  for (int64_t early = k; early <= min(k + AHEAD - 1, last); ++early)
+    prefetch_row<0>(table + (int64_t)ids[early] * DIM);
   for (int64_t bag = task.begin; bag < task.end; ++bag) {
     float* out = task.out + bag * out_stride;
     if (!VARIABLE) prefetch_row<1>(out + 4 * out_stride);
-    const int64_t end = starts[bag + 1], length = end - k;
+    const int64_t end = offsets[bag + 1], length = end - k;
     Row sum = zeros();
     for (; k < end; ++k) {
-      prefetch_row<0>(table + (int64_t)ids[least(k + AHEAD, last)] * WIDTH);
-      add_scaled(sum, table + (int64_t)ids[k] * WIDTH, WEIGHTED ? call.weights[k] : 1.0f);
+      prefetch_row<0>(table + (int64_t)ids[min(k + AHEAD, last)] * DIM);
+      add_scaled(sum, table + (int64_t)ids[k] * DIM, WEIGHTED ? call.weights[k] : 1.0f);
     }
     if (MEAN && task.feature->mean && length > 1) multiply(sum, 1.0f / length);
     round_to_table_type(sum);
@@ -34,9 +34,9 @@ EXPORT int64_t pool(const Call* the_call, const Feature* features, int64_t featu
   const Call& call = *the_call;
   int64_t work = 0, bags = 0;
   for (int64_t f = 0; f < feature_count; ++f) {
-    const Slot& slot = call.slots[features[f].index];
-    work += call.id_count(slot) + slot.bags;
-    bags += slot.bags;
+    const Slot& extent = call.extents[features[f].index];
+    work += call.id_count(extent) + extent.bags;
+    bags += extent.bags;
   }
   if ((work + VARIABLE * call.samples * feature_count) * PIECES < PARALLEL_WORK) threads = 1;
 
@@ -46,31 +46,31 @@ EXPORT int64_t pool(const Call* the_call, const Feature* features, int64_t featu
   static thread_local Scratch<float> bag_memory;
   static thread_local Scratch<float*> start_memory;
   Task* tasks = task_memory.reserve(feature_count + shares);
-  float* unexpanded = bag_memory.reserve(VARIABLE ? bags * WIDTH : 0);
+  float* unexpanded = bag_memory.reserve(VARIABLE ? bags * DIM : 0);
   float** bags_of = start_memory.reserve(feature_count);
   if (!tasks || !unexpanded || !bags_of) return OUT_OF_MEMORY;
   int64_t task_count = 0;
   for (int64_t f = 0; f < feature_count; ++f) {
-    const Slot& slot = call.slots[features[f].index];
-    bags_of[f] = VARIABLE ? unexpanded : call.first_row(slot, features[f].column);
-    if (VARIABLE) unexpanded += slot.bags * WIDTH;
-    const int64_t parts = (call.id_count(slot) + slot.bags + share - 1) / share;
+    const Slot& extent = call.extents[features[f].index];
+    bags_of[f] = VARIABLE ? unexpanded : call.first_row(extent, features[f].column);
+    if (VARIABLE) unexpanded += extent.bags * DIM;
+    const int64_t parts = (call.id_count(extent) + extent.bags + share - 1) / share;
     for (int64_t part = 0; part < parts; ++part)
-      tasks[task_count++] = {features + f, slot.bags * part / parts, slot.bags * (part + 1) / parts, bags_of[f]};
+      tasks[task_count++] = {features + f, extent.bags * part / parts, extent.bags * (part + 1) / parts, bags_of[f]};
   }
 
 #pragma omp parallel num_threads(threads)
   {
     // Neighbouring features share cache lines of the output, so a thread takes several at a time.
 #pragma omp for schedule(dynamic, task_count / (2 * shares) + 1)
-    for (int64_t t = 0; t < task_count; ++t) pool_bags(call, tasks[t], VARIABLE ? WIDTH : call.row_stride());
+    for (int64_t t = 0; t < task_count; ++t) pool_bags(call, tasks[t], VARIABLE ? DIM : call.row_stride());
 
     if (VARIABLE) {
 #pragma omp for schedule(static) nowait
       for (int64_t sample = 0; sample < call.samples; ++sample)
         for (int64_t f = 0; f < feature_count; ++f) {
-          const int64_t bag = call.inverse[call.slots[features[f].index].inverse_row * call.samples + sample];
-          store(call.pooled + sample * call.pooled_stride + features[f].column, load(bags_of[f] + bag * WIDTH));
+          const int64_t bag = call.inverse[call.extents[features[f].index].inverse_row * call.samples + sample];
+          store(call.pooled + sample * call.pooled_stride + features[f].column, load(bags_of[f] + bag * DIM));
         }
     }
   }

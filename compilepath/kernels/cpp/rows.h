@@ -1,4 +1,4 @@
-// One table row in vector registers, for the variant's WIDTH and TABLE_TYPE.
+// One table row in vector registers, for the variant's DIM and TABLE_TYPE.
 enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARED_NORM };
 #define FLOAT32 0
 #define FLOAT16 1
@@ -18,16 +18,16 @@ constexpr int NATIVE_LANES = 8;
 constexpr int NATIVE_LANES = 4;
 #endif
 
-constexpr int lanes_within(int lanes) { return lanes <= WIDTH ? lanes : lanes_within(lanes / 2); }
+constexpr int lanes_within(int lanes) { return lanes <= DIM ? lanes : lanes_within(lanes / 2); }
 constexpr int LANES = lanes_within(NATIVE_LANES);
-constexpr int PIECES = (WIDTH + LANES - 1) / LANES;
+constexpr int PIECES = (DIM + LANES - 1) / LANES;
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
-// When LANES does not divide WIDTH, the last piece overlaps the one before it, so no access needs a mask.
-constexpr int offset_of(int piece) { return piece == PIECES - 1 ? WIDTH - LANES : piece * LANES; }
+// When LANES does not divide DIM, the last piece overlaps the one before it, so no access needs a mask.
+constexpr int offset_of(int piece) { return piece == PIECES - 1 ? DIM - LANES : piece * LANES; }
 #define EACH_PIECE(p) _Pragma("GCC unroll 16") for (int p = 0; p < PIECES; ++p)
 
 INLINE Floats load_piece(const float* from) {
@@ -133,7 +133,7 @@ INLINE void round_to_table_type(Row& row) { EACH_PIECE(p) row.piece[p] = rounded
 
 INLINE float dot(const Row& a, const Row& b) {
   Floats sum = a.piece[PIECES - 1] * b.piece[PIECES - 1];
-  for (int i = 0; i < PIECES * LANES - WIDTH; ++i) sum[i] = 0;  // the overlap counts once
+  for (int i = 0; i < PIECES * LANES - DIM; ++i) sum[i] = 0;  // the overlap counts once
   EACH_PIECE(p) if (p < PIECES - 1) sum += a.piece[p] * b.piece[p];
   float lanes[LANES];
   store_piece(lanes, sum);
@@ -151,16 +151,16 @@ INLINE Floats square_root(Floats v) {
 
 template <int FOR_WRITING, typename T>
 INLINE void prefetch_row(const T* row) {
-  constexpr int bytes = WIDTH * sizeof(T);
+  constexpr int bytes = DIM * sizeof(T);
   _Pragma("GCC unroll 16") for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)row + at, FOR_WRITING);
   if (bytes % 64 && 64 % bytes) __builtin_prefetch((const char*)row + bytes - 1, FOR_WRITING);
 }
 
 // How many rows ahead to prefetch. A lookup meets its hot rows again and again, and those are in cache already, so it
 // must look further than an update to keep as many cache lines in flight.
-constexpr int LINES_PER_ROW = (WIDTH * sizeof(Element) + 63) / 64;
+constexpr int LINES_PER_ROW = (DIM * sizeof(Element) + 63) / 64;
 constexpr int LINES_AHEAD = ACTION == POOL ? 192 : 48;
-constexpr int AHEAD = most(4, LINES_AHEAD / most(2, LINES_PER_ROW));
+constexpr int AHEAD = max(4, LINES_AHEAD / max(2, LINES_PER_ROW));
 
 // Waking other threads costs a few microseconds, which is the time for about this many row pieces.
 constexpr int64_t PARALLEL_WORK = 2048;
@@ -168,16 +168,16 @@ constexpr int64_t PARALLEL_WORK = 2048;
 // One lookup: `Bags`, and the pooled rows or their gradient.
 struct Call {
   const Id* ids;
-  const int64_t* starts;
-  const Slot* slots;
+  const int64_t* offsets;
+  const Slot* extents;
   const float* weights;
   const int64_t* inverse;
   float* pooled;
   int64_t pooled_stride, samples, flat;
 
-  float* first_row(const Slot& slot, int64_t column) const { return pooled + (flat ? slot.inverse_row : column); }
-  int64_t row_stride() const { return flat ? WIDTH : pooled_stride; }
-  int64_t id_count(const Slot& slot) const { return starts[slot.first_bag + slot.bags] - starts[slot.first_bag]; }
+  float* first_row(const Slot& extent, int64_t column) const { return pooled + (flat ? extent.inverse_row : column); }
+  int64_t row_stride() const { return flat ? DIM : pooled_stride; }
+  int64_t id_count(const Slot& extent) const { return offsets[extent.first_bag + extent.bags] - offsets[extent.first_bag]; }
 };
 
 // A row of `FeatureGroup.features`.

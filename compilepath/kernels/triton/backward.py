@@ -40,7 +40,7 @@ def _add(
     rows: tl.tensor,
     factors: tl.tensor,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
@@ -55,10 +55,10 @@ def _add(
             inside, at = done + ahead < count, first + done + ahead
             at = tl.where(at < gap_at, at, at + gap)
             if factors is None:
-                total += tl.load(rows + at.to(tl.int64) * WIDTH + lanes, inside & (lanes < WIDTH), other=0)
+                total += tl.load(rows + at.to(tl.int64) * DIM + lanes, inside & (lanes < DIM), other=0)
             else:
                 source = floats_at(tl.load(rows + at, inside, other=0), 0, POOLED_ALIGNMENT)
-                values = rounded(tl.load(source + lanes, inside & (lanes < WIDTH), other=0), TABLE_TYPE)
+                values = rounded(tl.load(source + lanes, inside & (lanes < DIM), other=0), TABLE_TYPE)
                 total += values * tl.load(factors + at, inside, other=0)
         done += AT_ONCE
     return total
@@ -81,7 +81,7 @@ def _sum_runs(
     block_sums: tl.tensor,
     count: tl.tensor,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -90,9 +90,7 @@ def _sum_runs(
     above, blocks = _whole_blocks(begin, end, 1)
     total, gap = tl.zeros((run.shape[0], LANES), tl.float32), blocks << BITS
     loose = end - begin - gap
-    total = _add(
-        total, begin, loose, above << BITS, gap, sources, factors, TABLE_TYPE, WIDTH, POOLED_ALIGNMENT, AT_ONCE
-    )
+    total = _add(total, begin, loose, above << BITS, gap, sources, factors, TABLE_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
     level, most = tl.zeros((), tl.int32), largest(blocks)
     while most > 0:
         level += 1
@@ -101,9 +99,9 @@ def _sum_runs(
         covered = tl.where(level < LEVELS, covering << BITS, 0)
         loose_blocks, most = terms - covered, largest(covered)
         total = _add(
-            total, first, loose_blocks, first_covered << BITS, covered, block_sums, None, FLOAT32, WIDTH, 0, AT_ONCE
+            total, first, loose_blocks, first_covered << BITS, covered, block_sums, None, FLOAT32, DIM, 0, AT_ONCE
         )
-        block_sums += (count >> (BITS * level)).to(tl.int64) * WIDTH
+        block_sums += (count >> (BITS * level)).to(tl.int64) * DIM
     return total
 
 
@@ -118,7 +116,7 @@ def sum_blocks(
     first_below: tl.int32,
     first_here: tl.int32,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -133,10 +131,10 @@ def sum_blocks(
         in_one_run = first_run == tl.load(runs + ((block + 1) << shift) - 1, block < end, other=-2)
         total, first, terms = tl.zeros((ROWS, LANES), tl.float32), block << BITS, tl.where(in_one_run, 2**BITS, 0)
         if level == 1:
-            total = _add(total, first, terms, 0, 0, sources, factors, TABLE_TYPE, WIDTH, POOLED_ALIGNMENT, AT_ONCE)
+            total = _add(total, first, terms, 0, 0, sources, factors, TABLE_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
         else:
-            total = _add(total, first_below + first, terms, 0, 0, block_sums, None, FLOAT32, WIDTH, 0, AT_ONCE)
-        tl.store(block_sums + (first_here + block).to(tl.int64) * WIDTH + lanes, total, in_one_run & (lanes < WIDTH))
+            total = _add(total, first_below + first, terms, 0, 0, block_sums, None, FLOAT32, DIM, 0, AT_ONCE)
+        tl.store(block_sums + (first_here + block).to(tl.int64) * DIM + lanes, total, in_one_run & (lanes < DIM))
         tile += tl.num_programs(0) * ROWS
 
 
@@ -153,7 +151,7 @@ def sum_bags(
     bag_sums: tl.tensor,
     first_key: tl.int64,
     bag_stride: tl.int64,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -173,13 +171,13 @@ def sum_bags(
             block_sums,
             count,
             FLOAT32,
-            WIDTH,
+            DIM,
             POOLED_ALIGNMENT,
             LANES,
             AT_ONCE,
         )
         bag = tl.load(run_keys + run, run < end, other=0) - first_key
-        tl.store(floats_at(bag_sums.to(tl.int64), bag * bag_stride, 16) + lanes, total, (run < end) & (lanes < WIDTH))
+        tl.store(floats_at(bag_sums.to(tl.int64), bag * bag_stride, 16) + lanes, total, (run < end) & (lanes < DIM))
         tile += tl.num_programs(0) * ROWS
 
 
@@ -192,12 +190,12 @@ def _update(
     present: tl.tensor,
     ACTION: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, grad.shape[1])[None, :]
-    mask, epsilon = present & (lanes < WIDTH), tl.load(numbers + 1)
-    weights = row_at(tl.load(table), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+    mask, epsilon = present & (lanes < DIM), tl.load(numbers + 1)
+    weights = row_at(tl.load(table), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
     old = read(weights, mask, TABLE_TYPE)
     # Several warps may hold one element. Each barrier lets them all read it before one of them writes it.
     if ACTION == SGD:
@@ -205,19 +203,19 @@ def _update(
         tl.debug_barrier()
     elif ACTION == ROWWISE_ADAGRAD:
         first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, 1, 1)
-        total = read(first_state, present, TABLE_TYPE) + row_sums(grad * grad) / WIDTH
+        total = read(first_state, present, TABLE_TYPE) + row_sums(grad * grad) / DIM
         move = grad / (tl.sqrt_rn(total) + epsilon)
         tl.debug_barrier()
         write(first_state, total, present, TABLE_TYPE)
     elif ACTION == ADAGRAD:
-        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
         total = read(first_state, mask, TABLE_TYPE) + grad * grad
         tl.debug_barrier()
         write(first_state, total, mask, TABLE_TYPE)
         move = grad / (tl.sqrt_rn(total) + epsilon)
     else:
-        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
-        second_state = row_at(tl.load(table + 2), row, TABLE_TYPE, WIDTH, ALIGNMENT) + lanes
+        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
+        second_state = row_at(tl.load(table + 2), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
         mean, square = read(first_state, mask, TABLE_TYPE), read(second_state, mask, TABLE_TYPE)
         mean += (grad - mean) * tl.load(numbers + 2)
         square += (grad * grad - square) * tl.load(numbers + 3)
@@ -228,7 +226,7 @@ def _update(
     write(weights, old - tl.load(numbers) * move, mask, TABLE_TYPE)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bounds", "coefficients", "scale", "sound"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bounds", "coefficients", "scale", "valid"])
 def merge(
     bounds: tl.tensor,
     runs: tl.tensor,
@@ -242,11 +240,11 @@ def merge(
     tables: tl.tensor,
     coefficients: tl.tensor,
     scale: tl.tensor,
-    sound: tl.tensor,
+    valid: tl.tensor,
     norms: tl.tensor,
     ACTION: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
@@ -256,8 +254,8 @@ def merge(
     """Sums each run and updates its row, or writes the sum's squared norm into `norms`."""
     lanes = tl.arange(0, LANES)[None, :]
     tile, end = tl.load(runs + tl.load(bounds)) + tl.program_id(0) * ROWS, tl.load(runs + tl.load(bounds + 1))
-    if sound is not None:
-        end = tl.where(tl.load(sound), end, 0)
+    if valid is not None:
+        end = tl.where(tl.load(valid), end, 0)
     while tile < end:
         run = tile + tl.arange(0, ROWS)[:, None]
         present = run < end
@@ -270,7 +268,7 @@ def merge(
             block_sums,
             count,
             TABLE_TYPE,
-            WIDTH,
+            DIM,
             POOLED_ALIGNMENT,
             LANES,
             AT_ONCE,
@@ -280,12 +278,12 @@ def merge(
         grad *= tl.load(numbers + 4)
         if scale is not None:
             grad *= tl.load(scale)
-        grad = tl.where(lanes < WIDTH, rounded(grad, TABLE_TYPE), 0.0)
+        grad = tl.where(lanes < DIM, rounded(grad, TABLE_TYPE), 0.0)
         if ACTION == SQUARED_NORM:
             tl.store(norms + run, row_sums(grad * grad), present)
         else:
             row = tl.load(run_keys + run, present, other=0) - tl.load(table + 7)
-            _update(grad, row, table, numbers, present, ACTION, TABLE_TYPE, WIDTH, ALIGNMENT)
+            _update(grad, row, table, numbers, present, ACTION, TABLE_TYPE, DIM, ALIGNMENT)
         tile += tl.num_programs(0) * ROWS
 
 
@@ -299,7 +297,7 @@ def dot_rows(
     first_key: tl.int64,
     end_key: tl.int64,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
@@ -313,8 +311,8 @@ def dot_rows(
         key = tl.load(keys + entry, entry < count, other=-1).to(tl.int64)
         ours = (key >= first_key) & (key < end_key)
         index, factor = unpack(tl.load(records + 2 * entry + 1, ours, other=0))
-        table, mask = tables + TABLE_FIELDS * index, ours & (lanes < WIDTH)
-        row = row_at(tl.load(table), key - tl.load(table + 7), TABLE_TYPE, WIDTH, ALIGNMENT)
+        table, mask = tables + TABLE_FIELDS * index, ours & (lanes < DIM)
+        row = row_at(tl.load(table), key - tl.load(table + 7), TABLE_TYPE, DIM, ALIGNMENT)
         source = floats_at(tl.load(records + 2 * entry, ours, other=0), 0, POOLED_ALIGNMENT)
         products = read(row + lanes, mask, TABLE_TYPE) * rounded(tl.load(source + lanes, mask, other=0), TABLE_TYPE)
         tl.store(out + entry, row_sums(products) * factor, ours)

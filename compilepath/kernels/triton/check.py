@@ -7,20 +7,20 @@ comparison's result into a mask.
 import triton
 import triton.language as tl
 
-from compilepath.sparse import faults
+from compilepath.kernels.error_columns import Column
 
-COLUMNS = tl.constexpr(len(faults.Column))
-BAD_ID = tl.constexpr(int(faults.Column.BAD_ID))
-NEGATIVE_LENGTH = tl.constexpr(int(faults.Column.NEGATIVE_LENGTH))
-WRONG_COUNT = tl.constexpr(int(faults.Column.WRONG_COUNT))
-WRONG_TOTAL = tl.constexpr(int(faults.Column.WRONG_TOTAL))
-BAD_INVERSE = tl.constexpr(int(faults.Column.BAD_INVERSE))
+COLUMNS = tl.constexpr(len(Column))
+BAD_ID = tl.constexpr(int(Column.BAD_ID))
+NEGATIVE_LENGTH = tl.constexpr(int(Column.NEGATIVE_LENGTH))
+WRONG_COUNT = tl.constexpr(int(Column.WRONG_COUNT))
+WRONG_TOTAL = tl.constexpr(int(Column.WRONG_TOTAL))
+BAD_INVERSE = tl.constexpr(int(Column.BAD_INVERSE))
 LARGEST = tl.constexpr(2**63 - 2)
 
 
 @triton.jit
 def _note(cell: tl.tensor, values: tl.tensor, bad: tl.tensor) -> None:
-    """Any one of the bad values will do, so the race between them is harmless. See `faults.decode`."""
+    """Any one of the bad values will do, so the race between them is harmless. See `error_flags.decode`."""
     tl.store(cell + tl.zeros(bad.shape, tl.int32), tl.where(values < 0, values, tl.minimum(values, LARGEST) + 1), bad)
 
 
@@ -30,12 +30,12 @@ def _note(cell: tl.tensor, values: tl.tensor, bad: tl.tensor) -> None:
 )
 def check(
     ids: tl.tensor,
-    starts: tl.tensor,
+    offsets: tl.tensor,
     first_bags: tl.tensor,
     inverse: tl.tensor,
     located: tl.tensor,
     counts: tl.tensor,
-    slots: tl.tensor,
+    extents: tl.tensor,
     report: tl.tensor,
     id_capacity: tl.int64,
     bag_capacity: tl.int64,
@@ -57,7 +57,7 @@ def check(
         id_count = tl.load(counts) if PADDED else id_capacity
         bag_count = tl.load(counts + 1) if PADDED else bag_capacity
         bag_count = tl.where(bag_count < 0, bag_capacity, bag_count)
-        total, bags = tl.load(starts + bag_capacity), tl.load(first_bags + keys)
+        total, bags = tl.load(offsets + bag_capacity), tl.load(first_bags + keys)
         _note(row + WRONG_TOTAL, total + lanes, first_lane & (total + lanes != id_count))
         _note(row + WRONG_COUNT, bags + lanes, first_lane & (bags + lanes != bag_count))
         at = part.to(tl.int64) * BLOCK
@@ -76,14 +76,14 @@ def check(
         end = tl.minimum(tl.maximum(tl.load(first_bags + key + 1), first), end)
         count = end - first
         tl.store(
-            slots + 3 * feature + lanes,
+            extents + 3 * feature + lanes,
             tl.where(lanes == 0, first, tl.where(lanes == 1, count, inverse_row)),
             lanes + part * BLOCK < 3,
         )
         if EXPANDED != ALIGNED:
             _note(row + WRONG_COUNT, count + lanes, first_lane & (count + lanes != samples))
-        at = tl.minimum(tl.maximum(tl.load(starts + first), 0), id_capacity) + part * BLOCK
-        last = tl.minimum(tl.load(starts + end), id_capacity)
+        at = tl.minimum(tl.maximum(tl.load(offsets + first), 0), id_capacity) + part * BLOCK
+        last = tl.minimum(tl.load(offsets + end), id_capacity)
         while at < last:
             inside = at + lanes < last
             found = tl.load(ids + at + lanes, inside, other=0).to(tl.int64)
@@ -100,7 +100,7 @@ def check(
     at = first + part * BLOCK
     while at < end:
         inside = at + lanes < end
-        lengths = tl.load(starts + at + lanes + 1, inside, other=0) - tl.load(starts + at + lanes, inside, other=0)
+        lengths = tl.load(offsets + at + lanes + 1, inside, other=0) - tl.load(offsets + at + lanes, inside, other=0)
         _note(row + NEGATIVE_LENGTH, lengths, lengths < 0)
         _note(row + WRONG_TOTAL, lengths, lengths > id_capacity)  # or their sum could wrap around to the right one
         at += parts * BLOCK

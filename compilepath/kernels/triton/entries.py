@@ -30,12 +30,12 @@ _NUMBERS = ["grad_stride", "samples", "id_count", "bag_count", "first_entry", "f
 
 @triton.jit(
     do_not_specialize=[*_NUMBERS, "bag_stride", "first_bag_key", "bag_rows", "parts"],
-    do_not_specialize_on_alignment=["ids", "starts", "slots", "weights", "inverse", "grad", "uses"],
+    do_not_specialize_on_alignment=["ids", "offsets", "extents", "weights", "inverse", "grad", "uses"],
 )
 def list_entries(
     ids: tl.tensor,
-    starts: tl.tensor,
-    slots: tl.tensor,
+    offsets: tl.tensor,
+    extents: tl.tensor,
     weights: tl.tensor,
     inverse: tl.tensor,
     grad: tl.tensor,
@@ -62,9 +62,9 @@ def list_entries(
     """For one call. `parts` programs share each of its uses."""
     index, part = tl.program_id(0) // parts, (tl.program_id(0) % parts).to(tl.int64)
     use, within = uses + USE_FIELDS * index, tl.arange(0, BLOCK)
-    slot, column, mean = slots + 3 * tl.load(use), tl.load(use + 1), tl.load(use + 2)
+    extent, column, mean = extents + 3 * tl.load(use), tl.load(use + 1), tl.load(use + 2)
     table, copy, first_key = tl.load(use + 3), tl.load(use + 4), tl.load(use + 5)
-    first_bag, bags, place = tl.load(slot), tl.load(slot + 1), tl.load(slot + 2)
+    first_bag, bags, place = tl.load(extent), tl.load(extent + 1), tl.load(extent + 2)
     if FLAT:
         first_source, stride = grad.to(tl.int64) + 4 * place, tl.load(use + 7)
     else:
@@ -84,20 +84,20 @@ def list_entries(
             block += parts * BLOCK
         first_source, stride = bag_sums.to(tl.int64) + 4 * first_row * bag_stride, bag_stride.to(tl.int64)
 
-    starts += first_bag
-    at, end = tl.load(starts) + part * BLOCK, tl.load(starts + bags)
+    offsets += first_bag
+    at, end = tl.load(offsets) + part * BLOCK, tl.load(offsets + bags)
     while at < end:
         # Each id looks for its bag, so that the work is even however long the bags are.
         position = at + within
         bag, span = tl.zeros((BLOCK,), tl.int64), bags
         while span > 1:
             half = span >> 1
-            bag = tl.where(tl.load(starts + bag + half) <= position, bag + half, bag)
+            bag = tl.where(tl.load(offsets + bag + half) <= position, bag + half, bag)
             span -= half
         inside, entry = position < end, first_entry + copy * id_count + position
         factor = tl.load(weights + position, inside, other=0) if WEIGHTED else tl.full((BLOCK,), 1, tl.float32)
         if mean != 0:
-            factor /= (tl.load(starts + bag + 1) - tl.load(starts + bag)).to(tl.float32)
+            factor /= (tl.load(offsets + bag + 1) - tl.load(offsets + bag)).to(tl.float32)
         key = first_key + tl.load(ids + position, inside, other=0).to(tl.int64)
         tl.store(keys + entry, key.to(keys.dtype.element_ty), inside)
         _write_records(records, entry, first_source + 4 * stride * bag, table, factor, inside)

@@ -14,12 +14,12 @@ FEATURE_FIELDS = tl.constexpr(5)  # see `tables.FeatureGroup`
 
 @triton.jit(
     do_not_specialize=["out_stride", "samples", "parts"],
-    do_not_specialize_on_alignment=["ids", "starts", "slots", "weights", "out"],
+    do_not_specialize_on_alignment=["ids", "offsets", "extents", "weights", "out"],
 )
 def pool(
     ids: tl.tensor,
-    starts: tl.tensor,
-    slots: tl.tensor,
+    offsets: tl.tensor,
+    extents: tl.tensor,
     weights: tl.tensor,
     features: tl.tensor,
     out: tl.tensor,
@@ -27,7 +27,7 @@ def pool(
     samples: tl.int64,
     parts: tl.int32,
     TABLE_TYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     MEAN: tl.constexpr,
     WEIGHTED: tl.constexpr,
     VARIABLE: tl.constexpr,
@@ -43,27 +43,27 @@ def pool(
     If VARIABLE, `out` has a row for each bag, `samples` is the number of bags, and `expand` follows.
     """
     feature = features + FEATURE_FIELDS * (tl.program_id(0) // parts)
-    slot, table = slots + 3 * tl.load(feature), tl.load(feature + 1)
-    first_bag, bags = tl.load(slot), tl.load(slot + 1)
+    extent, table = extents + 3 * tl.load(feature), tl.load(feature + 1)
+    first_bag, bags = tl.load(extent), tl.load(extent + 1)
     if VARIABLE:
-        first, written = (tl.load(feature + 4) * samples + first_bag) * WIDTH, bags
+        first, written = (tl.load(feature + 4) * samples + first_bag) * DIM, bags
     elif FLAT:
-        first, written = tl.load(slot + 2), bags
+        first, written = tl.load(extent + 2), bags
     else:
         first, written = tl.load(feature + 2), samples  # after a failed check there are no bags, and these are zeros
     lanes = tl.arange(0, LANES)[None, :]
     block = (tl.program_id(0) % parts).to(tl.int64) * ROWS
     while block < written:
         bag = block + tl.arange(0, ROWS)[:, None]
-        begin = tl.load(starts + first_bag + bag, bag < bags, other=0)
-        length = (tl.load(starts + first_bag + bag + 1, bag < bags, other=0) - begin).to(tl.int32)
+        begin = tl.load(offsets + first_bag + bag, bag < bags, other=0)
+        length = (tl.load(offsets + first_bag + bag + 1, bag < bags, other=0) - begin).to(tl.int32)
         total = tl.zeros((ROWS, LANES), tl.float32)
         done, longest = tl.zeros((), tl.int32), largest(length)
         while done < longest:
             for ahead in tl.static_range(AT_ONCE):
                 inside, at = done + ahead < length, begin + done + ahead
-                row = row_at(table, tl.load(ids + at, inside, other=0).to(tl.int64), TABLE_TYPE, WIDTH, ALIGNMENT)
-                values = read(row + lanes, inside & (lanes < WIDTH), TABLE_TYPE)
+                row = row_at(table, tl.load(ids + at, inside, other=0).to(tl.int64), TABLE_TYPE, DIM, ALIGNMENT)
+                values = read(row + lanes, inside & (lanes < DIM), TABLE_TYPE)
                 if WEIGHTED:
                     values *= tl.load(weights + at, inside, other=0)
                 total += values
@@ -71,17 +71,17 @@ def pool(
         if MEAN:
             total /= tl.where(tl.load(feature + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)
         place = floats_at(out.to(tl.int64), first + bag * out_stride, POOLED_ALIGNMENT)
-        tl.store(place + lanes, rounded(total, TABLE_TYPE), (bag < written) & (lanes < WIDTH))
+        tl.store(place + lanes, rounded(total, TABLE_TYPE), (bag < written) & (lanes < DIM))
         block += parts * ROWS
 
 
 @triton.jit(
     do_not_specialize=["bag_count", "out_stride", "samples", "parts"],
-    do_not_specialize_on_alignment=["slots", "inverse", "out"],
+    do_not_specialize_on_alignment=["extents", "inverse", "out"],
 )
 def expand(
     pooled: tl.tensor,
-    slots: tl.tensor,
+    extents: tl.tensor,
     inverse: tl.tensor,
     features: tl.tensor,
     out: tl.tensor,
@@ -89,22 +89,22 @@ def expand(
     out_stride: tl.int64,
     samples: tl.int64,
     parts: tl.int32,
-    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Gives each sample its bag's row of `pooled`."""
     feature = features + FEATURE_FIELDS * (tl.program_id(0) // parts)
-    slot, column = slots + 3 * tl.load(feature), tl.load(feature + 2)
-    first, bags = tl.load(feature + 4) * bag_count + tl.load(slot), tl.load(slot + 1)
-    inverse += tl.load(slot + 2) * samples
+    extent, column = extents + 3 * tl.load(feature), tl.load(feature + 2)
+    first, bags = tl.load(feature + 4) * bag_count + tl.load(extent), tl.load(extent + 1)
+    inverse += tl.load(extent + 2) * samples
     lanes = tl.arange(0, LANES)[None, :]
     block = (tl.program_id(0) % parts).to(tl.int64) * ROWS
     while block < samples:
         sample = block + tl.arange(0, ROWS)[:, None]
         bag = tl.load(inverse + sample, sample < samples, other=-1)
-        values = tl.load(pooled + (first + bag) * WIDTH + lanes, (bag >= 0) & (bag < bags) & (lanes < WIDTH), other=0)
+        values = tl.load(pooled + (first + bag) * DIM + lanes, (bag >= 0) & (bag < bags) & (lanes < DIM), other=0)
         place = floats_at(out.to(tl.int64), column + sample * out_stride, POOLED_ALIGNMENT)
-        tl.store(place + lanes, values, (sample < samples) & (lanes < WIDTH))
+        tl.store(place + lanes, values, (sample < samples) & (lanes < DIM))
         block += parts * ROWS

@@ -14,10 +14,10 @@ FLOAT32, FLOAT16 = tl.constexpr(0), tl.constexpr(1)
 
 @triton.jit
 def row_at(
-    address: tl.tensor, row: tl.tensor, TABLE_TYPE: tl.constexpr, WIDTH: tl.constexpr, ALIGNMENT: tl.constexpr
+    address: tl.tensor, row: tl.tensor, TABLE_TYPE: tl.constexpr, DIM: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
     """Points to rows, [ROWS, 1], of the table at `address`. They are moved up to ALIGNMENT bytes at a time."""
-    address += row * (WIDTH * (4 if TABLE_TYPE == FLOAT32 else 2))
+    address += row * (DIM * (4 if TABLE_TYPE == FLOAT32 else 2))
     if TABLE_TYPE == FLOAT32:
         pointer = address.to(tl.pointer_type(tl.float32))
     elif TABLE_TYPE == FLOAT16:

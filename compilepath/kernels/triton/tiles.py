@@ -58,7 +58,7 @@ def untuned(variant: Variant) -> Build:
 
 
 def _lanes(variant: Variant) -> int:
-    return 1 << (variant.width - 1).bit_length()
+    return 1 << (variant.dim - 1).bit_length()
 
 
 def _vector(variant: Variant) -> int:

@@ -1,0 +1,1 @@
+"""What happens once: from Dynamo's graph to a compiled step."""

@@ -1,0 +1,137 @@
+"""Calls a function through Dynamo, with its batch sizes marked dynamic."""
+
+import itertools
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compilepath import frontend
+from compilepath._compat import frames, shapes
+from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath._compat.stances import compiling_at_once, without_compiling
+from compilepath._compat.tracing import BatchRefusedWhileTracing
+from compilepath.compiler.recompiles import Recompiles
+from compilepath.errors import CompilerFailed, InvalidBatchError, SlowPathWarning, describe_failure, warn_slow
+from compilepath.frontend.inputs import varying_dims
+
+NO_GRAPH = object()
+
+_numbers = itertools.count()
+_only_if_compiled: ContextVar[int | None] = ContextVar("only_if_compiled", default=None)  # that entry's number
+
+
+@dataclass
+class _Call:
+    """What Dynamo did to the frames of one call."""
+
+    arguments: tuple[Any, ...]
+    compiled: list[types.CodeType] = field(default_factory=list)
+    skipped: list[types.CodeType] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+_call: ContextVar[_Call] = ContextVar("call")
+
+
+class Entry:
+    """If the compiler fails, `fullgraph` raises `CompilerFailed` before anything has run. Otherwise that frame runs
+    as it is written, with a warning."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        backend: Callable[..., Any],
+        fullgraph: bool,
+        dynamic: bool | None = None,
+        marks: bool = True,
+    ) -> None:
+        number = self._number = next(_numbers)
+
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and _only_if_compiled.get() == number:
+                return NO_GRAPH
+            return function(*args, **kwargs)
+
+        # Dynamo keeps its cache, its recompile limit and its history of sizes by code object and name.
+        code = entry.__code__.replace(co_name=f"entry_{number}")
+        own = types.FunctionType(code, dict(entry.__globals__), code.co_name, None, entry.__closure__)
+        self._fullgraph, self._dynamic, self._marks = fullgraph, dynamic, marks and dynamic is not False
+        self._recompiles = Recompiles()
+        self._compiled = frames.supervised(
+            own, backend, fullgraph, dynamic, self._compile_frame, self._recompiles.note_failed_guard
+        )
+        self._cached = without_compiling(own)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._fullgraph:  # after a graph break, a later part might need compiling when the first has run
+            return self._call_or_compile(args, kwargs)
+        output = self.call_if_compiled(*args, **kwargs)
+        if output is not NO_GRAPH:
+            return output
+        with frames.compile_lock:  # Dynamo's count of a whole graph's frames is not safe from other threads
+            return self._call_or_compile(args, kwargs)
+
+    def call_if_compiled(self, /, *args: Any, **kwargs: Any) -> Any:
+        """For `fullgraph`. Gives `NO_GRAPH` if none of its graphs fits."""
+        token = _only_if_compiled.set(self._number)
+        try:
+            return self._cached(*args, **kwargs)
+        finally:
+            _only_if_compiled.reset(token)
+
+    def _call_or_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frontend.install()
+        call = _Call((*args, *kwargs.values()))
+        token = _call.set(call)
+        try:
+            with compiling_at_once():
+                output = self._compiled(*args, **kwargs)
+        except BaseException as error:
+            self._take_back(call, error)
+            if isinstance(error, BatchRefusedWhileTracing):
+                raise InvalidBatchError(str(error).partition("\n")[0]) from None
+            raise
+        finally:
+            _call.reset(token)
+        for failure in call.failures:
+            warn_slow(failure, always=True)
+        return output
+
+    def _take_back(self, call: _Call, error: BaseException) -> None:
+        """Dynamo splits or skips the frames on the way to an exception, and would do so for every later batch."""
+        for code in call.skipped:
+            frames.allow_compiling(code)
+        if not self._fullgraph and not isinstance(error, InvalidBatchError):
+            with frames.compile_lock:
+                for code in call.compiled:
+                    frames.forget_graphs(code)
+
+    def _compile_frame(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
+        call = _call.get()
+        try:
+            with ExitStack() as undo:
+                if self._marks:
+                    undo.callback(shapes.unmark, shapes.mark_dynamic(varying_dims(call.arguments)))
+                undo.callback(shapes.keep_zero_and_one_symbolic())
+                undo.callback(shapes.trace_whole_models())
+                if self._dynamic is None:
+                    undo.callback(shapes.follow_changing_integers())
+                outcome = convert()
+        except (*NOT_ONE_GRAPH, BatchRefusedWhileTracing):
+            raise
+        except Exception as error:
+            if isinstance(cause := getattr(error, "inner_exception", None), SlowPathWarning):
+                raise cause from None  # the user has made it an error
+            if self._fullgraph:
+                raise CompilerFailed(describe_failure(error)) from error
+            name = "the model's call" if code.co_name == f"entry_{self._number}" else f"{code.co_name}()"
+            call.failures.append(f"{name} runs outside a graph, because {describe_failure(error)}.")
+            outcome = frames.left_uncompiled()
+        (call.compiled if frames.has_graph(outcome) else call.skipped).append(code)
+        self._recompiles.note_compilation()
+        return outcome

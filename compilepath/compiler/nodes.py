@@ -1,0 +1,56 @@
+"""Small helpers for reading and editing graphs."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from compilepath._compat.compiler import fake_mode_of
+
+_OUR_FOLDER, _TORCHS_FOLDER = (f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+
+
+def calls_to(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
+    return sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
+
+
+def value(node: Any) -> Tensor:
+    """The fake tensor that a node gives."""
+    return node.meta["val"]
+
+
+def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Adds a node, with the fake value that Inductor needs."""
+    node = graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
+    with fake_mode_of(fake_args):
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
+    return node
+
+
+def _frames(node: fx.Node) -> list[tuple[str, str]]:
+    """The files and lines that led to the node, outside torch."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return [frame for frame in frames if not frame[0].startswith(_TORCHS_FOLDER)]
+
+
+def is_ours(node: fx.Node) -> bool:
+    """Whether it is one of our operators, or an adapter's code made it."""
+    by_adapter = any(
+        file.startswith((f"{_OUR_FOLDER}frontend", f"{_OUR_FOLDER}distributed")) for file, _ in _frames(node)[-1:]
+    )
+    return by_adapter or getattr(node.target, "namespace", None) == "compilepath"
+
+
+def users_line(node: fx.Node) -> str:
+    """For the end of a message."""
+    return "".join(f" ({file}:{line})" for file, line in _frames(node)[-1:] if not file.startswith(_OUR_FOLDER))
+
+
+def refuse_nested_tensors(graph: fx.GraphModule) -> None:
+    """Tracing a lookup of nested ids, below Dynamo, ends the process."""
+    if any(getattr(node.meta.get("example_value"), "is_nested", False) is True for node in graph.graph.nodes):
+        raise NotImplementedError("nested tensors are not compiled; pass ids and offsets")

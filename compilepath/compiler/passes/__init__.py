@@ -1,0 +1,13 @@
+"""Rewrites of the functional ATen graph, in the order they run."""
+
+from compilepath.compiler.passes.guard_writes import guard_writes
+from compilepath.compiler.passes.jagged_products import hide_jagged_products
+from compilepath.compiler.passes.order_exchanges import order_exchanges
+from compilepath.compiler.passes.order_updates import order_updates
+
+PASSES = (
+    hide_jagged_products,
+    order_updates,
+    order_exchanges,
+    guard_writes,
+)

@@ -1,0 +1,40 @@
+"""Rewrites of Dynamo's graph. They come before autograd, so they simplify the backward pass too."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from compilepath.compiler.rewrites.dead_code import remove_unread_features
+from compilepath.compiler.rewrites.dense import fuse_layers, fuse_pair_products
+from compilepath.compiler.rewrites.indices import check_indices
+from compilepath.compiler.rewrites.outlines import fill_in_outlines
+from compilepath.compiler.rewrites.padding import look_up_padded
+from compilepath.compiler.rewrites.plain_tables import swap_in_handles
+from compilepath.compiler.rewrites.slices import join_slices
+from compilepath.compiler.rewrites.small_sizes import guard_small_sizes
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def with_rewrites(graph: fx.GraphModule, inputs: Sequence[Any], kernels: str, compiler: Compiler) -> Callable[..., Any]:
+    """Compiles the rewritten graph. The result takes the original's inputs."""
+    inputs, swaps = swap_in_handles(graph, inputs, kernels)
+    dense = () if kernels == "triton" else (fuse_layers, fuse_pair_products)
+    rewrites = (look_up_padded, join_slices, remove_unread_features, fill_in_outlines, *dense)
+    for part in graph.modules():
+        if isinstance(part, fx.GraphModule):
+            for rewrite in (*rewrites, guard_small_sizes, check_indices):
+                rewrite(part.graph)
+            part.recompile()
+    compiled = compiler(graph, inputs)
+    if not swaps:
+        return compiled
+
+    def run(*arguments: Any) -> Any:
+        swapped = list(arguments)
+        for position, handle_of in swaps.items():
+            swapped[position] = handle_of(swapped[position])
+        return compiled(*swapped)
+
+    return run

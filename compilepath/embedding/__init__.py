@@ -1,0 +1,1 @@
+"""Tables and batches as tensors: their descriptions, their checks and the operators on them."""

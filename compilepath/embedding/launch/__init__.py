@@ -1,0 +1,1 @@
+"""Runs the table kernels on a `TableSet`, in each language."""

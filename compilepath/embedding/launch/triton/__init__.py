@@ -1,0 +1,1 @@
+"""Launches the Triton kernels, and checks and tunes each variant on first use."""

@@ -1,0 +1,89 @@
+"""Operators on a jagged batch itself: where its keys begin, and sizes that depend on its contents."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilepath._compat.shapes import check, new_size
+from compilepath.embedding import key_bounds
+from compilepath.embedding.batch import RawBags
+from compilepath.embedding.keys import KeyOrder
+from compilepath.embedding.ops.outlines import define_outline, define_view_outline
+from compilepath.kernels.library import define, define_check, define_composite
+
+# `name` is what `explain` calls the symbol. If nothing uses the size, the call is dropped, and the symbol with it.
+read_size = define("read_size(Tensor size, str name) -> SymInt", lambda size, name: int(size), lambda *_: new_size())
+
+
+def exclusive_sums(sizes: Tensor) -> Tensor:
+    """0, then each running total."""
+    totals = sizes.cumsum(0)
+    return torch.cat([totals.new_zeros(1), totals])  # Inductor's `pad` of an empty tensor reads a null pointer
+
+
+def segment_of_each(offsets: Tensor, total: int) -> Tensor:
+    """For each of `total` elements, the segment that holds it. `offsets` ends with the total."""
+    inner = offsets[1:-1].clamp(0, total)
+    return offsets.new_zeros(total + 1).index_add(0, inner, torch.ones_like(inner)).cumsum(0)[:-1]
+
+
+def _check_key_bounds(keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    ids, lengths, weights, bags_per_key, _, longest = arguments
+    order, raw = KeyOrder.behind(keys), RawBags(ids, lengths, weights, bags_per_key, None)
+    return (key_bounds.on_host if lengths.is_cpu else key_bounds.on_device)(order, raw, longest)
+
+
+def _fake_key_bounds(keys: Tensor, ids: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    sizes = (rest[2] + 1, lengths.numel() + 1)
+    return *(lengths.new_empty(size, dtype=torch.int64) for size in sizes), lengths.new_empty((), dtype=torch.bool)
+
+
+# Each key's first bag and each bag's first id, with the totals last. `longest` may limit each key's bags; -1 doesn't.
+check_key_bounds = define_check(
+    "check_key_bounds(Tensor keys, Tensor ids, Tensor lengths, Tensor? weights, Tensor? bags_per_key, int key_count, "
+    "int[] longest) -> (Tensor, Tensor, Tensor)",
+    _check_key_bounds,
+    _fake_key_bounds,
+)
+
+
+# A copy of `count` elements, from `offsets[index]` on. Unlike a view, it needs no symbol for its start.
+copy_of_run = define_outline(
+    "copy_of_run(Tensor values, Tensor offsets, int index, SymInt count) -> Tensor",
+    lambda values, offsets, index, count: values[offsets[index] + torch.arange(count, device=values.device)],
+    lambda values, offsets, index, count: values.new_empty((count, *values.shape[1:])),
+)
+
+
+def _view_of_run(values: Tensor, start: int, count: int) -> Tensor:
+    check(start <= values.size(0))
+    check(start + count <= values.size(0))
+    return values.narrow(0, start, count)
+
+
+def _unchecked_view(values: Tensor, start: int, count: int) -> Tensor:
+    offset = values.storage_offset() + start * values.stride(0)
+    return values.as_strided((count, *values.shape[1:]), values.stride(), offset)
+
+
+view_of_run = define_view_outline(
+    "view_of_run(Tensor(a) values, SymInt start, SymInt count) -> Tensor(a)", _view_of_run, _unchecked_view
+)
+
+
+def _pad_rows(values: Tensor, lengths: Tensor, width: int, padding: float) -> Tensor:
+    lengths, steps = lengths.long(), torch.arange(width, device=values.device)
+    positions = (lengths.cumsum(0) - lengths)[:, None] + steps
+    padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding)])
+    return padded[torch.where(steps < lengths[:, None], positions.clamp(0, values.size(0)), values.size(0))]
+
+
+pad_rows = define_composite("pad_rows(Tensor values, Tensor lengths, SymInt width, float padding) -> Tensor", _pad_rows)
+
+# `bmm`, as a call that the compiler does not look into.
+batched_product = define(
+    "batched_product(Tensor left, Tensor right) -> Tensor",
+    torch.bmm,
+    lambda left, right: left.new_empty((*left.shape[:2], right.size(2))),
+)

@@ -1,0 +1,42 @@
+"""Which feature reads which table, and where its result goes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Feature(NamedTuple):
+    key: str
+    table: int
+    column: int
+    mean: bool
+
+
+class TableSpec(NamedTuple):
+    name: str
+    rows: int
+    dim: int
+    offset: int = 0  # in elements, where several tables share one flat parameter
+    rows_before: int = 0  # likewise, for state with one number per row
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Features stand in output order."""
+
+    tables: tuple[TableSpec, ...]
+    features: tuple[Feature, ...]
+    weighted: bool  # a batch must have weights
+    aligned: bool = True  # each feature gives one row per sample; otherwise bag counts may differ
+
+    @property
+    def dim(self) -> int:
+        last = self.features[-1]
+        return last.column + self.tables[last.table].dim
+
+    def select(self, indices: tuple[int, ...]) -> "Layout":
+        """These features alone, side by side."""
+        features, column = [], 0
+        for index in indices:
+            features.append(self.features[index]._replace(column=column))
+            column += self.tables[features[-1].table].dim
+        return replace(self, features=tuple(features))

@@ -1,0 +1,1 @@
+"""FBGEMM's table modules and operators."""

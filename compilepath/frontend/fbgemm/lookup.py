@@ -1,0 +1,180 @@
+"""Reads FBGEMM's table modules. Their tables are stretches of one flat buffer."""
+
+from itertools import accumulate
+from typing import Any
+from weakref import ref
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    OptimType,
+    PoolingMode,
+    SparseType,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+
+from compilepath._compat.modules import parameters_of, tensor_holder
+from compilepath.embedding.batch import Call
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet, Target
+from compilepath.errors import InvalidBatchError, log
+from compilepath.frontend.module_lookup import ModuleLookup, Unfusable, read_weight
+from compilepath.guard import Guard
+from compilepath.kernels.variant import Action
+from compilepath.optim.built_in import BuiltInUpdate
+
+_ACTIONS = {
+    OptimType.EXACT_SGD: Action.SGD,
+    OptimType.EXACT_ADAGRAD: Action.ADAGRAD,
+    OptimType.EXACT_ROWWISE_ADAGRAD: Action.ROWWISE_ADAGRAD,
+}
+_CLAMPING = (BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value)
+
+
+def _layout(module: Any, feature_tables: list[int], offsets: list[int]) -> Layout:
+    specs = [spec[:2] for spec in module.embedding_specs]
+    names = getattr(module, "table_names", None) or [f"table {index}" for index in range(len(specs))]
+    rows_before = accumulate((rows for rows, _ in specs), initial=0)
+    tables = tuple(TableSpec(name, *spec, *place) for name, spec, *place in zip(names, specs, offsets, rows_before))
+    columns = accumulate((tables[table].dim for table in feature_tables), initial=0)
+    mean = module.pooling_mode == PoolingMode.MEAN
+    features = tuple(
+        Feature(str(i), table, column, mean) for i, (table, column) in enumerate(zip(feature_tables, columns))
+    )
+    return Layout(tables, features, weighted=False, aligned=False)
+
+
+class _FlatLookup(ModuleLookup):
+    fbgemm_reason = ""  # why FBGEMM's kernels serve the module, if they do
+
+    def _details(self, module: Any, pooled: bool, clamps: bool) -> tuple[Any, ...]:
+        layout, dtype = self.tables.layout, SparseType.from_int(module.output_dtype).as_dtype()
+        dims = tuple(layout.tables[feature.table].dim for feature in layout.features)
+        return dims, pooled, dtype, clamps, bool(self.fbgemm_reason), layout.features[0].mean
+
+
+class DenseLookup(_FlatLookup):
+    """Its buffer is an ordinary parameter, which torch's optimizers train."""
+
+    def read(self, module: Any, guard: Guard) -> TableSet:
+        weights = read_weight("weights", guard.item(parameters_of(module), "weights"), guard)
+        offsets = module.weights_physical_offsets
+        feature_tables = [offsets.index(offset) for offset in module.weights_offsets.tolist()]
+        layout = _layout(module, feature_tables, offsets)
+        return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]))
+
+    def details(self, module: Any) -> tuple[Any, ...]:
+        # On a CPU, this module sums its bags even when it is told not to pool.
+        return self._details(module, module.pooling_mode != PoolingMode.NONE or module.use_cpu, clamps=False)
+
+
+class SplitLookup(_FlatLookup):
+    """Its optimizer is built in."""
+
+    def read(self, module: Any, guard: Guard) -> TableSet:
+        settings = guard.value(_settings, _Weak(module))
+        if obstacle := _needs_own_forward(module):
+            raise Unfusable(obstacle)
+        place = "host" if module.use_cpu else "dev"
+        weights, *state = [
+            guard.item(tensor_holder(module, name), name)
+            for name in (f"weights_{place}", f"momentum1_{place}")
+            if hasattr(module, name)
+        ]
+        self.fbgemm_reason = (
+            "kernels='fbgemm' asks for them" if self.choice == "fbgemm" else _beyond_our_kernels(module)
+        )
+        layout = _layout(module, module.feature_table_map, module.weights_physical_offsets)
+        if self.fbgemm_reason:
+            if module.optimizer == OptimType.NONE or module.weights_precision == SparseType.INT8:
+                raise Unfusable(f"it has {module.optimizer} and {module.weights_precision} weights")
+            log.info("compilepath: FBGEMM's kernels serve a table module, because %s", self.fbgemm_reason)
+            guard.memory(weights)
+            return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), _updated_elsewhere)
+        action = _ACTIONS[module.optimizer]
+        state = [] if action == Action.SGD else [read_weight("momentum1", state[0], guard)]
+        target = Target(id(weights), action, read_weight("weights", weights, guard), state)
+        update = BuiltInUpdate(target, module.learning_rate_tensor, settings[0].eps)
+        return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), update)
+
+    def details(self, module: Any) -> tuple[Any, ...]:
+        return self._details(module, module.pooling_mode != PoolingMode.NONE, module.bounds_check_mode_int in _CLAMPING)
+
+    def clamp_batch(self, ids: Tensor, offsets: Tensor, bags_per_key: Tensor | None) -> tuple[Tensor, Tensor]:
+        module: Any = self.module()
+        if ids.is_floating_point() or offsets.is_floating_point():
+            raise InvalidBatchError(f"ids and offsets must be integers, not {ids.dtype} and {offsets.dtype}")
+        ids, offsets = (
+            each.to(torch.int64, copy=True, memory_format=torch.contiguous_format) for each in (ids, offsets)
+        )
+        bags, features, variable = offsets.numel() - 1, len(module.feature_table_map), {}
+        if bags_per_key is not None:
+            counts = bags_per_key.sum(1).tolist()
+            if len(counts) != features or sum(counts) != bags or min(counts) < 0:
+                return ids, offsets  # beyond mending; the check that follows says why
+            first_bags = torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(ids.device, non_blocking=True)
+            variable = {"B_offsets": first_bags, "max_B": max(counts)}
+        elif bags % features:
+            return ids, offsets
+        if bags:
+            mode, counter = module.bounds_check_mode_int, module.bounds_check_warning
+            torch.ops.fbgemm.bounds_check_indices(module.rows_per_table, ids, offsets, mode, counter, None, **variable)
+        return ids, offsets
+
+    def run_fbgemm(
+        self, ids: Tensor, offsets: Tensor, weights: Tensor | None, wanted: Tensor | None, bags_per_key: Tensor | None
+    ) -> Tensor:
+        sizes = None if bags_per_key is None else bags_per_key.tolist()
+        # The backward node keeps the batch, and a graph reuses its buffers. Not `module(...)`: hooks have run.
+        # With int32 ids and a variable batch, FBGEMM's CPU kernel corrupts the heap.
+        batch = (ids.to(torch.int64, copy=True), offsets.clone(), weights, wanted, sizes)
+        module: Any = self.module()
+        # The module's own mode has had its say, and checking again in that mode would reset its count of warnings.
+        mode, module.bounds_check_mode_int = module.bounds_check_mode_int, BoundsCheckMode.IGNORE.value
+        try:
+            return SplitTableBatchedEmbeddingBagsCodegen.forward(module, *batch)
+        finally:
+            module.bounds_check_mode_int = mode
+
+
+class _Weak:
+    """A guard must not keep its module alive."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = ref(module)
+
+
+def _settings(weak: _Weak) -> tuple[Any, ...]:
+    module: Any = weak.module()
+    return module.optimizer_args, module.bounds_check_mode_int, id(module.learning_rate_tensor)
+
+
+def _needs_own_forward(module: Any) -> str:
+    if getattr(module, "use_writeback_bwd_prehook", False):
+        return "its write-back hook needs the batch that its forward stores"
+    if type(module).prepare_inputs is not SplitTableBatchedEmbeddingBagsCodegen.prepare_inputs:
+        return "it overrides prepare_inputs"
+    if not SparseType.from_int(module.output_dtype).is_float():
+        return "its output is quantized"
+    return ""
+
+
+def _beyond_our_kernels(module: Any) -> str:
+    args = module.optimizer_args
+    if module.optimizer not in _ACTIONS:
+        return f"its optimizer is {module.optimizer}"
+    if module.weights_precision != SparseType.FP32:
+        return "its half-precision tables are rounded FBGEMM's way"
+    if any(spec[2] not in (EmbeddingLocation.HOST, EmbeddingLocation.DEVICE) for spec in module.embedding_specs):
+        return "it has UVM or cached tables"
+    if module.optimizer != OptimType.EXACT_SGD and not module.use_cpu and module.momentum1_uvm.numel():
+        return "its optimizer state is in UVM"
+    if args.weight_decay or args.max_norm or args.gradient_clipping or args.regularization_mode > 2:
+        return "it decays, clips or limits its weights"
+    return ""
+
+
+def _updated_elsewhere(tables: TableSet, call: Call, valid: Tensor | None) -> None:
+    raise AssertionError("FBGEMM's backward updates these tables")

@@ -1,0 +1,1 @@
+"""TorchRec's modules, batches and optimizers."""

@@ -1,0 +1,89 @@
+"""The slow route: a compiled forward pass, then autograd's and the optimizers' own code."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compilepath._compat.compiler import autocast_off
+from compilepath._compat.frames import compile_lock
+from compilepath.compiler.gradients import NoLoss, loss_in
+from compilepath.optim import slots
+from compilepath.runtime.plan import Training
+
+
+def finish_in_parts(training: Training, output: Any, backward: Callable[[], None] | None = None) -> Any:
+    """Trains on a forward pass's output. `backward` stands in for that of the output's loss."""
+    accumulation = training.accumulation
+    loss: Any = loss_in(output)
+    if backward is None and (loss is None or loss.numel() != 1 or not loss.requires_grad):
+        raise NoLoss
+    if not accumulation.done:
+        _clear_gradients(training)
+    slots.hand_over_rates(training.optimizers)
+    with autocast_off():
+        # Another thread's compiled autograd would take this pass. Autograd's own threads could not share the lock.
+        with compile_lock, torch.autograd.set_multithreading_enabled(False):
+            (backward or (loss if accumulation.steps == 1 else loss / accumulation.steps).backward)()
+        if training.sharded is not None:
+            training.sharded.finish_backward()  # every time, as a rank whose step is one graph does
+        if accumulation.is_last:
+            if training.max_grad_norm is not None:
+                _clip(_parameters(training), training.max_grad_norm)
+            for optimizer in training.optimizers:
+                optimizer.step()
+    accumulation.advance()
+    return detached(output)
+
+
+def take_over_window(training: Training) -> None:
+    """Moves the gradients that graphs have accumulated into `.grad`."""
+    if training.accumulation.done:
+        _clear_gradients(training)
+        training.accumulation.spill()
+
+
+def _parameters(training: Training) -> list[Tensor]:
+    groups = (group for optimizer in training.optimizers for group in optimizer.param_groups)
+    found = {id(p): p for group in groups for p in group["params"]}.values()
+    return [p for p in found if type(p) not in slots.WITHOUT_GRADIENT]
+
+
+def _clear_gradients(training: Training) -> None:
+    for parameter in _parameters(training):
+        parameter.grad = None
+
+
+def _clip(parameters: list[Tensor], max_norm: float) -> None:
+    """As `clip_grad_norm_`, which cannot take the norm of a sparse gradient."""
+    grads = [p.grad for p in parameters if p.grad is not None]
+    norm = nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+    scale = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+    for grad in grads:
+        grad.mul_(scale.to(grad.device))
+
+
+def detached(output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output.detach()
+    if isinstance(output, list | tuple):
+        items = [detached(each) for each in output]
+        return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+    if isinstance(output, dict):
+        result = copy.copy(output)
+        for key, value in output.items():
+            result[key] = detached(value)
+        return result
+    if is_dataclass(output) and not isinstance(output, type):
+        names = [field.name for field in fields(output)]
+    else:
+        names = [name for name, value in getattr(output, "__dict__", {}).items() if isinstance(value, Tensor)]
+    if not names or isinstance(output, nn.Module | type):
+        return output
+    result = copy.copy(output)
+    for name in names:
+        object.__setattr__(result, name, detached(getattr(output, name)))
+    return result

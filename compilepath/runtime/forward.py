@@ -1,0 +1,65 @@
+"""Compiles a graph whose backward pass, if any, the user runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from compilepath._compat import shapes
+from compilepath.compiler.nodes import refuse_nested_tensors
+from compilepath.compiler.rewrites import with_rewrites
+from compilepath.compiler.settings import Settings
+from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
+from compilepath.kernels.library import owner_if_handle, owner_of
+from compilepath.runtime.pending_checks import awaiting_checks
+
+
+@dataclass(frozen=True)
+class ForwardBackend:
+    """Equal backends share Dynamo's cache."""
+
+    settings: Settings
+
+    @property
+    def compilepath_kernels(self) -> str:
+        return self.settings.kernels
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        shapes.keep_constant_sizes(graph, inputs)
+        undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
+        try:
+            return with_rewrites(graph, inputs, self.settings.kernels, self._compile)
+        finally:
+            undo()
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled = self._compile_or_interpret(graph, inputs)
+        if any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
+            compiled = awaiting_checks()(compiled)  # the host waits for the checks once the whole graph is queued
+        handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
+        if not handles:
+            return compiled
+
+        def run(*arguments: Any) -> Any:
+            if not torch.is_grad_enabled() and not enables_grad:
+                return compiled(*arguments)
+            linked = list(arguments)
+            with torch.enable_grad():
+                for index in handles:
+                    linked[index] = owner_of(linked[index]).linked_handle()
+            return compiled(*linked)
+
+        enables_grad = any("grad_enabled" in getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+        return run
+
+    def _compile_or_interpret(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            refuse_nested_tensors(graph)
+            return self.settings.compile(graph, inputs)
+        except (shapes.RESTART, SlowPathWarning):
+            raise
+        except Exception as error:
+            warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)
+            return graph.forward

@@ -1,1 +1,0 @@
-"""The static feature layout, the tensor-only batch and its checks."""
