@@ -1,7 +1,7 @@
 """The options that every entry point shares."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
@@ -23,13 +23,17 @@ _STEP_DEFAULTS = {
 class Settings:
     kernels: str = "auto"
     inductor: dict[str, Any] = field(default_factory=dict, hash=False)
+    dense_kernels: bool = True
 
     @classmethod
     def parse(cls, kernels: str, mode: str | None, options: dict[str, Any] | None) -> "Settings":
         find_compiler()  # Inductor would miss it too, but deep in a compilation and with no advice
         options = dict(options or {})
         kernels = check_choice(options.pop("kernels", kernels))
-        return cls(kernels, {**_DEFAULTS, **compiler.inductor_options(mode, options)})
+        dense_kernels = options.pop("dense_kernels", True)
+        if not isinstance(dense_kernels, bool):
+            raise TypeError(f"the option dense_kernels must be True or False, not {dense_kernels!r}")
+        return cls(kernels, {**_DEFAULTS, **compiler.inductor_options(mode, options)}, dense_kernels)
 
     @property
     def replays(self) -> bool:
@@ -37,7 +41,7 @@ class Settings:
 
     def without_inductors_replay(self) -> "Settings":
         """A whole step is recorded by `replay`, as Inductor would record it again for every number of ids."""
-        return Settings(self.kernels, {**self.inductor, "triton.cudagraphs": False})
+        return replace(self, inductor={**self.inductor, "triton.cudagraphs": False})
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return compiler.run_inductor(graph, inputs, self.inductor, PASSES)
@@ -45,7 +49,7 @@ class Settings:
     def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """For a graph that holds the updates."""
         defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
-        return Settings(self.kernels, {**defaults, **self.without_inductors_replay().inductor}).compile(graph, inputs)
+        return compiler.run_inductor(graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, PASSES)
 
     def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Leaves the backward pass to compiled autograd."""

@@ -16,6 +16,7 @@ from compilepath._compat.shapes import RESTART
 from compilepath.compiler.capture import Entry
 from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import with_rewrites
+from compilepath.compiler.settings import Settings
 from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import CompilerFailed, SlowPathWarning
 from compilepath.explain import causes, symbols
@@ -110,7 +111,7 @@ class _Recorder:
         self.uses = Uses()
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return with_rewrites(graph, inputs, self.compilepath_kernels, self._compile)
+        return with_rewrites(graph, inputs, Settings(self.compilepath_kernels), self._compile)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.uses.add(graph, inputs)

@@ -30,7 +30,7 @@ class ForwardBackend:
         shapes.keep_constant_sizes(graph, inputs)
         undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
         try:
-            return with_rewrites(graph, inputs, self.settings.kernels, self._compile)
+            return with_rewrites(graph, inputs, self.settings, self._compile)
         finally:
             undo()
 

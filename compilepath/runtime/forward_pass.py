@@ -56,7 +56,7 @@ class CapturingBackend:
         return self._passes.pop()
 
     def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return raising_when_run(lambda: with_rewrites(forward, inputs, self._settings.kernels, self._compile))
+        return raising_when_run(lambda: with_rewrites(forward, inputs, self._settings, self._compile))
 
     def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _require_known_optimizers(self._training)

@@ -64,7 +64,7 @@ class StepBackend:
         self.compilepath_kernels = settings.kernels
 
     def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return raising_when_run(lambda: with_rewrites(forward, inputs, self._settings.kernels, self._compile))
+        return raising_when_run(lambda: with_rewrites(forward, inputs, self._settings, self._compile))
 
     def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         gradients = trace_gradients(forward, inputs, 1 / self._training.accumulation.steps)

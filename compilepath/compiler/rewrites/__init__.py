@@ -13,18 +13,33 @@ from compilepath.compiler.rewrites.padding import look_up_padded
 from compilepath.compiler.rewrites.plain_tables import swap_in_handles
 from compilepath.compiler.rewrites.slices import join_slices
 from compilepath.compiler.rewrites.small_sizes import guard_small_sizes
+from compilepath.compiler.settings import Settings
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
-def with_rewrites(graph: fx.GraphModule, inputs: Sequence[Any], kernels: str, compiler: Compiler) -> Callable[..., Any]:
+def _rewrites_for(settings: Settings) -> list[Callable[[fx.Graph], None]]:
+    """In the order they run."""
+    has_dense_kernels = settings.dense_kernels and settings.kernels != "triton"
+    return [
+        look_up_padded,
+        join_slices,
+        remove_unread_features,
+        fill_in_outlines,
+        *([fuse_layers, fuse_pair_products] if has_dense_kernels else []),
+        guard_small_sizes,
+        check_indices,
+    ]
+
+
+def with_rewrites(
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler
+) -> Callable[..., Any]:
     """Compiles the rewritten graph. The result takes the original's inputs."""
-    inputs, swaps = swap_in_handles(graph, inputs, kernels)
-    dense = () if kernels == "triton" else (fuse_layers, fuse_pair_products)
-    rewrites = (look_up_padded, join_slices, remove_unread_features, fill_in_outlines, *dense)
+    inputs, swaps = swap_in_handles(graph, inputs, settings.kernels)
     for part in graph.modules():
         if isinstance(part, fx.GraphModule):
-            for rewrite in (*rewrites, guard_small_sizes, check_indices):
+            for rewrite in _rewrites_for(settings):
                 rewrite(part.graph)
             part.recompile()
     compiled = compiler(graph, inputs)
