@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from compilepath._compat.lowering import lower
 from compilepath._compat.old_inductor import with_empty_softmax
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 from compilepath._compat.shapes import fixing_small_sizes_on_failure
 from compilepath.errors import CompilerFailed
@@ -68,12 +69,8 @@ def has_option(name: str) -> bool:
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     """Unless torch 2.11 is told so, compiled calls in other threads take this trace for FX's own, and raise."""
-    before, torch.compiler._is_compiling_flag = torch.compiler.is_compiling(), True
-    try:
-        with fixing_small_sizes_on_failure():
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = before
+    with swapped(torch.compiler, "_is_compiling_flag", True), fixing_small_sizes_on_failure():
+        yield
 
 
 def run_inductor(

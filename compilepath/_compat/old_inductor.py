@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from compilepath._compat.old_slices import lowering_by_formula
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 
 
@@ -48,23 +49,18 @@ def _padded_softmax(softmax: Callable[..., Tensor], x: Tensor, dim: int, half_to
     return softmax(torch.cat([x, nothing], dim), dim, half_to_float).narrow(dim, 0, x.size(dim)).contiguous()
 
 
-@contextlib.contextmanager
-def _replaced(owner: type, name: str, if_it_calls: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def _replaced(
+    owner: type, name: str, if_it_calls: str, replacement: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
     """`replacement` takes the original function first."""
     original = getattr(owner, name, None)
     if original is None or if_it_calls not in original.__code__.co_names:
-        yield
-        return
-    stored = vars(owner)[name]
+        return contextlib.nullcontext()
 
     def replaced(*arguments: Any, **keywords: Any) -> Any:
         return replacement(original, *arguments, **keywords)
 
-    setattr(owner, name, staticmethod(replaced) if isinstance(stored, staticmethod) else replaced)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stored)
+    return swapped(owner, name, staticmethod(replaced) if isinstance(vars(owner)[name], staticmethod) else replaced)
 
 
 def _is_symbolic(size: Any) -> bool:

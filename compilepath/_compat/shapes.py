@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch.fx.experimental import symbolic_shapes
 
 from compilepath._compat import old_slices
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 
 _shape_config = require("torch.fx.experimental:_config")
@@ -44,8 +45,7 @@ def keep_zero_and_one_symbolic() -> Callable[[], None]:
     undo = ExitStack()
     if not _shape_config.backed_size_oblivious and not hasattr(_current_compilation(), _FIXES_SMALL_SIZES):
         undo.callback(_size_oblivious())
-        undo.callback(setattr, symbolic_shapes, "make_symbol", _make_symbol)
-        symbolic_shapes.make_symbol = _make_symbol_from_zero
+        undo.enter_context(swapped(symbolic_shapes, "make_symbol", _make_symbol_from_zero))
         if old_slices.NEEDED:
             undo.callback(old_slices.trace_by_formula())
     return undo.close

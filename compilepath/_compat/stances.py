@@ -1,9 +1,9 @@
 """Whether, when and with which backend Dynamo compiles a call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 
 without_compiling = require("torch._dynamo:run")  # uses a function's graphs, and runs it as it is if none fits
@@ -16,8 +16,7 @@ def backend_is_overridden() -> bool:
     return _eval_frame._stance.backend is not None
 
 
-@contextmanager
-def compiling_at_once() -> Iterator[None]:
+def compiling_at_once() -> AbstractContextManager[None]:
     """Sets aside the stances that wait for a second call to learn which sizes vary.
 
     They compile without `fullgraph`, and fail on a half-built `JaggedTensor`. `set_stance` would raise when the caller
@@ -25,10 +24,5 @@ def compiling_at_once() -> Iterator[None]:
     """
     stance = _eval_frame._stance
     if stance.stance not in ("eager_then_compile", "aot_eager_then_compile"):
-        yield
-        return
-    _eval_frame._stance = replace(stance, stance="default")
-    try:
-        yield
-    finally:
-        _eval_frame._stance = stance
+        return nullcontext()
+    return swapped(_eval_frame, "_stance", replace(stance, stance="default"))

@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 from compilepath.errors import KernelBuildError
 
@@ -42,12 +43,11 @@ def _interpret(kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], con
     # The interpreter replaces the builtins of those language modules that the kernel's globals name. Triton's own
     # library functions need `core`'s replaced too. That done, a call need not replace them all again, as Triton's does.
     kernel.fn.__globals__["_core"] = tl.core
-    own_calls = JITFunction.__call__, _Interpreted.__call__
-    JITFunction.__call__ = _Interpreted.__call__ = _call_in_interpreter
-    try:
+    with (
+        swapped(JITFunction, "__call__", _call_in_interpreter),
+        swapped(_Interpreted, "__call__", _call_in_interpreter),
+    ):
         _interpreted(kernel.fn)[grid](*arguments, **constants)
-    finally:
-        JITFunction.__call__, _Interpreted.__call__ = own_calls
 
 
 def _call_in_interpreter(function: Any, *args: Any, **kwargs: Any) -> Any:

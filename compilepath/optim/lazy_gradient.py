@@ -4,7 +4,6 @@ It acts as eager's dense gradient, but gets its memory only when something reads
 comes first and its rule allows, the batch's rows are updated directly.
 """
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from compilepath._compat import storageless
+from compilepath._compat import patches, storageless
 from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
@@ -148,21 +147,18 @@ def _as_sparse(grad: LazyGradient) -> Tensor:
 
 
 def lazy_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
-    _install()
+    patches.once(
+        "Tensor.data", lambda: storageless.install(_give_memory), "a lazy gradient is computed when it is taken"
+    )
+    patches.once("Optimizer.step", _hook_optimizers, "tables with a lazy gradient are updated by row")
     both = tuple(each.without_parameters for each in called), tuple(calls)
     return [_wrap(_Contents(id(table), table.detach(), *both)) for table in tables]
 
 
-_installing = threading.Lock()
-
-
-def _install() -> None:
-    with _installing:  # hooks that two threads both registered would update every table twice
-        if _before_step not in slots.OWN_STEP_HOOKS:
-            storageless.install(_give_memory)
-            register_optimizer_step_post_hook(_after_step)
-            register_optimizer_step_pre_hook(_before_step)
-            slots.OWN_STEP_HOOKS.update((_before_step, _after_step))
+def _hook_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_before_step)
+    slots.OWN_STEP_HOOKS.update((_before_step, _after_step))
 
 
 class _Plan:
