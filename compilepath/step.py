@@ -17,8 +17,8 @@ from compilepath.distributed.streams import Event
 from compilepath.errors import InvalidBatchError
 from compilepath.interrupts import deferred_interrupts
 from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.plan import Training
-from compilepath.runtime.routes import Routes
+from compilepath.runtime.graph_route import Routes
+from compilepath.runtime.updater import Training
 from compilepath.wrapper import eager_module
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from compilepath import distributed
-from compilepath.compiler.capture import Entry
+from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.settings import Settings
 from compilepath.runtime.forward import ForwardBackend
 
@@ -66,7 +66,7 @@ def compile(
             return target
         if isinstance(target, type) or not callable(target):
             raise TypeError(f"compilepath.compile takes a module or a function, not {target!r}")
-        return _compile_function(target, Entry(target, ForwardBackend(settings), fullgraph, dynamic))
+        return _compile_function(target, CompiledFunction(target, ForwardBackend(settings), fullgraph, dynamic))
 
     return apply if model is None else apply(model)
 
@@ -76,7 +76,7 @@ def eager_module(model: Any) -> Any:
     return getattr(model, "_compilepath_eager", model) if hasattr(type(model), "_compilepath_eager") else model
 
 
-def _compile_function(function: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+def _compile_function(function: Callable[..., Any], entry: CompiledFunction) -> Callable[..., Any]:
     distributed.install()
 
     @functools.wraps(function)
@@ -118,7 +118,10 @@ class _Entries:
         return distributed.sharded_model(self.model, self.settings.kernels)
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        entry, sharded = Entry(function, ForwardBackend(self.settings), self.fullgraph, self.dynamic), self._sharded
+        entry, sharded = (
+            CompiledFunction(function, ForwardBackend(self.settings), self.fullgraph, self.dynamic),
+            self._sharded,
+        )
         return entry if sharded is None else lambda *args, **kwargs: sharded.call(function, entry, args, kwargs)
 
 

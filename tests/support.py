@@ -13,7 +13,7 @@ import compilepath
 from compilepath._compat.compiler import graphs_compiled
 from compilepath.compiler.settings import Settings
 from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.plan import Training
+from compilepath.runtime.updater import Training
 from compilepath.step import Step, listed
 
 __all__ = ["graphs_compiled"]

@@ -38,7 +38,7 @@ class _Call:
 _call: ContextVar[_Call] = ContextVar("call")
 
 
-class Entry:
+class CompiledFunction:
     """If the compiler fails, `fullgraph` raises `CompilerFailed` before anything has run. Otherwise that frame runs
     as it is written, with a warning."""
 

@@ -19,7 +19,7 @@ from compilepath.embedding.ops.lookup import pool, weight_gradient
 from compilepath.kernels.library import CHECKS
 from compilepath.optim.ops import dense_gradients, squared_norm, update_tables
 from compilepath.optim.rules import SGD
-from compilepath.runtime.plan import Plan, Training, Update
+from compilepath.runtime.updater import Plan, Training, Update
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Value = Any  # an `fx.Proxy`: each operation on one adds a node

@@ -13,7 +13,7 @@ from compilepath import frontend
 from compilepath._compat import observe
 from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath._compat.shapes import RESTART
-from compilepath.compiler.capture import Entry
+from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import with_rewrites
 from compilepath.compiler.settings import Settings
@@ -51,7 +51,7 @@ def explain(
     calls, backend = target.calls(batches), _Recorder(target, check_choice(kernels))
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
-        entry = Entry(target.function, backend, fullgraph=optimizers is not None)
+        entry = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
 
         def run(arguments: Arguments) -> None:
             nonlocal entry
@@ -61,7 +61,7 @@ def explain(
             except (*NOT_ONE_GRAPH, CompilerFailed) as error:
                 if isinstance(error, CompilerFailed):
                     backend.failures.append(causes.failure(len(backend.graphs), error))
-                entry = Entry(target.function, backend, fullgraph=False)
+                entry = CompiledFunction(target.function, backend, fullgraph=False)
                 entry(*copied(arguments))
 
         recompiles = find_recompiles(run, calls, events, target)

@@ -17,7 +17,7 @@ from compilepath.errors import InvalidBatchError
 from compilepath.interrupts import deferred_interrupts
 from compilepath.pipeline.windows import GatedAccumulation
 from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.plan import Training
+from compilepath.runtime.updater import Training
 from compilepath.step import Step, listed
 from compilepath.wrapper import eager_module
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from compilepath._compat import compiled_autograd, compiler, shapes
 from compilepath._compat.compiled_autograd import Captured
-from compilepath.compiler.capture import Entry
+from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.gradients import Gradients, origin
 from compilepath.compiler.hook_ops import run_activation_hook
 from compilepath.compiler.nodes import calls_to
@@ -21,8 +21,8 @@ from compilepath.errors import OptimizerStateError
 from compilepath.guard import Guard
 from compilepath.kernels.library import new_handle, owner_if_handle, owner_of
 from compilepath.optim.hooks import own_copy
-from compilepath.runtime.plan import Hooks, Training
 from compilepath.runtime.program import Declined, Outdated, Program, raising_when_run, require_tracing
+from compilepath.runtime.updater import Hooks, Training
 
 # A traced hook that reads a changing number costs a second compilation. One that costs a third would go on.
 _MAX_TRACES_OF_HOOKS = 2
@@ -66,7 +66,7 @@ class Backward:
         def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return raising_when_run(lambda: self._compile(graph, inputs))
 
-        self._entry = Entry(backward, backend, fullgraph=True, marks=False)
+        self._entry = CompiledFunction(backward, backend, fullgraph=True, marks=False)
 
     def run(self, captured: Captured, inputs: Sequence[Any], reports: list[Report], device: torch.device) -> None:
         """`inputs`, `reports` and `device` are the forward pass's. Raises `Declined`."""

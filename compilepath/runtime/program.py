@@ -21,8 +21,8 @@ from compilepath.guard import Guard
 from compilepath.optim.slots import NeedsEager
 from compilepath.runtime.cuda_graphs import has_graphs
 from compilepath.runtime.pending_checks import AwaitedReports
-from compilepath.runtime.plan import Hooks, Plan, Training, UnservedHook
 from compilepath.runtime.replay import Replayer
+from compilepath.runtime.updater import Hooks, Plan, Training, UnservedHook
 
 SWITCHED_OFF = "torch.compile is switched off or given another backend"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compilepath.distributed import streams
-from compilepath.runtime.routes import Routes
+from compilepath.runtime.graph_route import Routes
 
 pytest.importorskip("torchrec")
 

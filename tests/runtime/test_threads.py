@@ -11,7 +11,7 @@ from support import Pair, batch, loop_step
 
 from compilepath import interrupts
 from compilepath._compat import compiled_autograd
-from compilepath.runtime.plan import Plan
+from compilepath.runtime.updater import Plan
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 

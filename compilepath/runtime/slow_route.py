@@ -12,7 +12,7 @@ from compilepath._compat.compiler import autocast_off
 from compilepath._compat.frames import compile_lock
 from compilepath.compiler.gradients import NoLoss, loss_in
 from compilepath.optim import slots
-from compilepath.runtime.plan import Training
+from compilepath.runtime.updater import Training
 
 
 def finish_in_parts(training: Training, output: Any, backward: Callable[[], None] | None = None) -> Any:

@@ -18,8 +18,8 @@ from compilepath.errors import InvalidBatchError
 from compilepath.guard import Guard
 from compilepath.optim import slots
 from compilepath.runtime.backward import Backward
-from compilepath.runtime.plan import Training
 from compilepath.runtime.program import Declined, raising_when_run
+from compilepath.runtime.updater import Training
 
 
 @dataclass

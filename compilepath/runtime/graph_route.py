@@ -12,18 +12,18 @@ from compilepath._compat import compiled_autograd, shapes
 from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath._compat.frames import compile_lock
 from compilepath._compat.stances import backend_is_overridden
-from compilepath.compiler.capture import NO_GRAPH, Entry
+from compilepath.compiler.capture import NO_GRAPH, CompiledFunction
 from compilepath.compiler.gradients import NoLoss, mark_loss
 from compilepath.compiler.settings import Settings
 from compilepath.errors import CompilerFailed, OptimizerStateError, already_warned, warn_slow
 from compilepath.frontend.inputs import varying_dims
 from compilepath.guard import Guard
-from compilepath.runtime.eager_updates import finish_in_parts, take_over_window
 from compilepath.runtime.forward import ForwardBackend
-from compilepath.runtime.forward_pass import CapturingBackend
 from compilepath.runtime.pending_checks import awaiting_checks
-from compilepath.runtime.plan import Training
 from compilepath.runtime.program import SWITCHED_OFF, Declined, Outdated, StepBackend, require_tracing
+from compilepath.runtime.slow_route import finish_in_parts, take_over_window
+from compilepath.runtime.two_graphs import CapturingBackend
+from compilepath.runtime.updater import Training
 
 _NO_LOSS = (
     "the step needs a loss: one number that requires a gradient, as the model's output or its first element. "
@@ -45,7 +45,7 @@ class _Backoff(NamedTuple):
 
 
 class _Route(ABC):
-    _entry: Entry
+    _entry: CompiledFunction
 
     def __init__(self, forward: Callable[..., Any], training: Training, settings: Settings) -> None:
         def marked_forward(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class _Route(ABC):
 
 class _OneGraph(_Route):
     def _start_over(self) -> None:
-        self._entry = Entry(self._forward, StepBackend(self._settings, self._training), fullgraph=True)
+        self._entry = CompiledFunction(self._forward, StepBackend(self._settings, self._training), fullgraph=True)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._call_entry(args, kwargs)
@@ -119,7 +119,7 @@ class _TwoGraphs(_Route):
 
     def _start_over(self) -> None:
         self._backend = CapturingBackend(self._settings, self._training)
-        self._entry = Entry(self._forward, self._backend, fullgraph=True)
+        self._entry = CompiledFunction(self._forward, self._backend, fullgraph=True)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frontend.install()
@@ -156,7 +156,9 @@ class Routes:
         self._routes = [kind(forward, training, settings) for kind in kinds]
         self._training = training
         # A replay by Inductor would overwrite the outputs of the call before.
-        self._forward_only = Entry(forward, ForwardBackend(settings.without_inductors_replay()), fullgraph=False)
+        self._forward_only = CompiledFunction(
+            forward, ForwardBackend(settings.without_inductors_replay()), fullgraph=False
+        )
         self._in_parts = False
         self._explained: set[str] = set()
 
