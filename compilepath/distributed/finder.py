@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
+from compilepath import batches
 from compilepath.distributed.local_checks import LocalCheck
 from compilepath.distributed.port import Port
-from compilepath.distributed.snapshot import Snapshot, members
+from compilepath.distributed.snapshot import Snapshot
 from compilepath.distributed.steps import Arguments, Constant, Container, Member, Preprocess, Step
 from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
@@ -121,8 +122,9 @@ class _Finder:
             visited.add(id(value))
             if isinstance(step, Step) or id(value) not in self._known:
                 self._known[id(value)] = (value, step)
-            for key, member in members(value).items() if depth < _DEEPEST else ():
-                waiting.append((member, step if isinstance(step, str) else Member(step, *key), depth + 1))
+            for key, member in batches.members(value).items() if depth < _DEEPEST else ():
+                inner = step if isinstance(step, str) else Member(step, key, batches.has_attributes(value))
+                waiting.append((member, inner, depth + 1))
 
     def _step_for(self, value: Any) -> Step:
         if isinstance(value, CONSTANTS):
@@ -133,7 +135,7 @@ class _Finder:
                 raise _Underivable(f"the forward pass changes {step} in place first")
             return step
         if type(value) in (list, tuple, dict):
-            return Container(type(value), {key: self._step_for(item) for (key, _), item in members(value).items()})
+            return Container(type(value), {key: self._step_for(item) for key, item in batches.members(value).items()})
         raise _Underivable(step)
 
     def preprocess(
@@ -157,7 +159,7 @@ class _Finder:
             step = f"its input comes from {name!r}, which changes its arguments or buffers"
         elif not all(map(torch.equal, random_state, self._random_state())):
             step = f"its input comes from {name!r}, which draws random numbers"
-        elif _requires_grad(result, _DEEPEST):
+        elif any(tensor.requires_grad for tensor in batches.find(result, reach=_DEEPEST)):
             step = f"its input comes from {name!r}, whose result needs a gradient"
         return self._registered(result, step)
 
@@ -185,12 +187,6 @@ class _Finder:
         except _Underivable as obstacle:
             self.sites.append(Site(port, None, str(obstacle)))
         return _zeros_for(port, given[0])
-
-
-def _requires_grad(value: Any, depth: int) -> bool:
-    if isinstance(value, Tensor):
-        return value.requires_grad
-    return depth > 0 and any(_requires_grad(member, depth - 1) for member in members(value).values())
 
 
 def _zeros_for(port: Port, features: Any) -> Any:

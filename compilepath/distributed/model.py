@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 
-from compilepath import frontend
+from compilepath import batches, frontend
 from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
 from compilepath.distributed import reducers, streams
@@ -95,7 +95,7 @@ class Sharded:
         self._read()
         device = self.ranks.device
         if arrived is None and device.type == "cuda":
-            if under_ddp or any(tensor.is_cuda for tensor in streams.tensors_in((args, kwargs))):
+            if under_ddp or any(tensor.is_cuda for tensor in batches.find((args, kwargs))):
                 arrived = streams.mark(device)
             else:  # copied on a side stream, the batch is sent on without waiting for the running step
                 (args, kwargs), arrived = self._copier.send((args, kwargs))

@@ -1,35 +1,23 @@
 """Remembers what objects hold, to tell whether a trace changed them and to put them back."""
 
-from collections.abc import Mapping
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from compilepath.batches import has_attributes, members
 
 _DEEPEST = 8
 _LARGEST_COPY = 2**26  # bytes; a larger buffer is a table, which a forward pass only reads
 _ALL_COPIES = 2**29  # a function may close over a whole data set
 
 
-def members(value: Any) -> dict[tuple[Any, bool], Any]:
-    """What a part of a batch holds, by key and whether that is an attribute."""
-    if isinstance(value, Tensor | str | bytes | type | nn.Module | FunctionType | MethodType | ModuleType):
-        return {}
-    if isinstance(value, Mapping):
-        return {(key, False): item for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return {(index, False): item for index, item in enumerate(value)}
-    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
-    found = {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in slots}}
-    return {(name, True): item for name, item in found.items()}
-
-
 class Snapshot:
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._bytes = 0
-        self._members: dict[int, tuple[Any, dict[tuple[Any, bool], Any]]] = {}
+        self._members: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}
 
     def add_data(self, value: Any, depth: int = _DEEPEST) -> None:
@@ -117,15 +105,15 @@ def _restore_contents(container: Any, before: list[Any]) -> None:
         container.update(dict(before) if isinstance(container, dict) else before)
 
 
-def _restore_members(value: Any, before: dict[tuple[Any, bool], Any]) -> None:
+def _restore_members(value: Any, before: dict[Any, Any]) -> None:
     if isinstance(value, dict):
-        _restore_contents(value, [(key, member) for (key, _), member in before.items()])
+        _restore_contents(value, list(before.items()))
     elif isinstance(value, list):
         _restore_contents(value, list(before.values()))
-    else:
+    elif has_attributes(value):
         now = members(value)
-        for name, is_attribute in now.keys() | before.keys():
-            if is_attribute and (name, True) not in before:
-                object.__delattr__(value, name)
-            elif is_attribute and now.get((name, True)) is not before[name, True]:
-                object.__setattr__(value, name, before[name, True])
+        for name in now.keys() - before.keys():
+            object.__delattr__(value, name)
+        for name, member in before.items():
+            if name not in now or now[name] is not member:
+                object.__setattr__(value, name, member)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compilepath import batches
 from compilepath.explain.calls import Arguments, Target
-from compilepath.export.arguments import members_of
 from compilepath.frontend.module_lookup import ModuleSpec
 
 
@@ -66,9 +66,9 @@ class Samples:
                 yield from self._votes(member)
 
 
-def labelled(value: Any) -> dict[Any, Any] | None:
-    members = members_of(value)
-    return members and dict(zip(getattr(value, "_fields", members), members.values()))
+def labelled(value: Any) -> dict[Any, Any]:
+    members = batches.members(value)
+    return dict(zip(getattr(value, "_fields", members), members.values()))
 
 
 def flat_bags(members: dict[Any, Any]) -> list[FlatBags]:

@@ -1,7 +1,5 @@
 """Maps a model's usual arguments to flat, named tensors and back."""
 
-import copy
-import dataclasses
 import enum
 import inspect
 import keyword
@@ -13,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compilepath import batches
 from compilepath.errors import InvalidBatchError
 from compilepath.export.reads import recording
 from compilepath.frontend.export import Adapters
@@ -76,7 +75,7 @@ class Arguments:
             return _TensorForm(name, value)
         if isinstance(value, _CONSTANTS):
             return _ConstantForm(name, value)
-        members = members_of(value)
+        members = _members_of(value)
         if members is None:
             raise ExportError(f"argument {name} is a {type(value).__name__}, which cannot be turned into dense tensors")
         labels = getattr(value, "_fields", members) if isinstance(value, tuple) else members
@@ -120,12 +119,12 @@ class _ContainerForm:
     def __init__(self, name: str, example: Any, forms: dict[Any, Form]) -> None:
         self.name, self.forms = name, forms
         self.fields = [field for form in forms.values() for field in form.fields]
-        self.shell = refilled(example, dict.fromkeys(forms))
+        self.shell = batches.rebuilt(example, dict.fromkeys(forms))
         self.ignored: set[Any] = set()
         self.read: set[Any] | None = None  # a set while a trace records what the model reads
 
     def flatten(self, value: Any) -> list[Any]:
-        members = members_of(value)
+        members = _members_of(value)
         if members is None or members.keys() != self.forms.keys():
             raise InvalidBatchError(f"{self.name} must be a {type(self.shell).__name__} with {list(self.forms)}")
         checked = {key: form for key, form in self.forms.items() if key not in self.ignored}
@@ -133,33 +132,13 @@ class _ContainerForm:
 
     def rebuild(self, tensors: Iterator[Tensor]) -> Any:
         members = {key: form.rebuild(tensors) for key, form in self.forms.items()}
-        return refilled(self.shell, members) if self.read is None else recording(self.shell, members, self.read)
+        return batches.rebuilt(self.shell, members) if self.read is None else recording(self.shell, members, self.read)
 
 
-def members_of(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if isinstance(value, dict):
-        return dict(value)
-    if callable(value) or isinstance(value, Tensor | Mapping):
-        return None
-    if hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
-        return dict(vars(value))
-    names = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else None
-    names = names or list(getattr(value, "__slots__", ()))
-    return {name: getattr(value, name) for name in (*names, *getattr(value, "__dict__", ()))} or None
-
-
-def refilled(container: Any, members: dict[Any, Any]) -> Any:
-    if isinstance(container, list | tuple):
-        return getattr(type(container), "_make", type(container))(members.values())
-    result = copy.copy(container)
-    for key, member in members.items():
-        if isinstance(result, dict):
-            result[key] = member
-        else:
-            object.__setattr__(result, key, member)  # a dataclass may be frozen
-    return result
+def _members_of(value: Any) -> dict[Any, Any] | None:
+    """None for what an export cannot rebuild."""
+    is_custom_mapping = isinstance(value, Mapping) and not isinstance(value, dict)
+    return batches.members(value) if batches.has_members(value) and not (callable(value) or is_custom_mapping) else None
 
 
 def _parameter_names(model: Callable[..., Any], count: int) -> list[str]:

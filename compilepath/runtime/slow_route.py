@@ -1,13 +1,12 @@
 """The slow route: a compiled forward pass, then autograd's and the optimizers' own code."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from compilepath import batches
 from compilepath._compat.compiler import autocast_off
 from compilepath._compat.frames import compile_lock
 from compilepath.compiler.gradients import NoLoss, loss_in
@@ -36,7 +35,7 @@ def finish_in_parts(training: Training, output: Any, backward: Callable[[], None
             for optimizer in training.optimizers:
                 optimizer.step()
     accumulation.advance()
-    return detached(output)
+    return batches.map_tensors(Tensor.detach, output, reach=1)
 
 
 def take_over_window(training: Training) -> None:
@@ -64,26 +63,3 @@ def _clip(parameters: list[Tensor], max_norm: float) -> None:
     scale = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
     for grad in grads:
         grad.mul_(scale.to(grad.device))
-
-
-def detached(output: Any) -> Any:
-    if isinstance(output, Tensor):
-        return output.detach()
-    if isinstance(output, list | tuple):
-        items = [detached(each) for each in output]
-        return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
-    if isinstance(output, dict):
-        result = copy.copy(output)
-        for key, value in output.items():
-            result[key] = detached(value)
-        return result
-    if is_dataclass(output) and not isinstance(output, type):
-        names = [field.name for field in fields(output)]
-    else:
-        names = [name for name, value in getattr(output, "__dict__", {}).items() if isinstance(value, Tensor)]
-    if not names or isinstance(output, nn.Module | type):
-        return output
-    result = copy.copy(output)
-    for name in names:
-        object.__setattr__(result, name, detached(getattr(output, name)))
-    return result

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compilepath import batches
 from compilepath.explain.calls import Arguments
 from compilepath.explain.samples import FlatBags, Samples, flat_bags, labelled
-from compilepath.export.arguments import members_of, refilled
 from compilepath.testing.draw import Draw
 
 
@@ -23,7 +23,7 @@ def redrawn(example: Samples, draw: Draw) -> Arguments:
         for flat in flat_bags(members):
             new |= _redrawn_bags(example, members, flat, draw)
         values = [new[key] if key in new else redraw(member) for key, member in members.items()]
-        return refilled(value, dict(zip(members_of(value) or (), values)))
+        return batches.rebuilt(value, dict(zip(batches.members(value), values)))
 
     return tuple(redraw(example.named).values())
 

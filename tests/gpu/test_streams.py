@@ -5,6 +5,7 @@ from collections import defaultdict
 import pytest
 import torch
 
+from compilepath import batches
 from compilepath.distributed import streams
 from compilepath.runtime.graph_route import Routes
 
@@ -21,11 +22,11 @@ def test_every_tensor_of_a_batch_is_found_and_copied():
     given = {"parts": [batch(0, variable=True, weighted=True)]}
     (dense, features, labels) = given["parts"][0]
     expected = [dense, labels, features.values(), features.lengths(), features.weights(), features.inverse_indices()[1]]
-    assert set(map(id, expected)) <= set(map(id, streams.tensors_in(given)))
+    assert set(map(id, expected)) <= set(map(id, batches.find(given)))
     copy, _ = streams.Copier(torch.device("cpu")).send(given)
-    addresses = [{tensor.data_ptr() for tensor in streams.tensors_in(each)} for each in (given, copy)]
+    addresses = [{tensor.data_ptr() for tensor in batches.find(each)} for each in (given, copy)]
     assert not addresses[0] & addresses[1]
-    torch.testing.assert_close(streams.tensors_in(copy), streams.tensors_in(given))
+    torch.testing.assert_close(batches.find(copy), batches.find(given))
 
 
 def memory_of(tensor):
@@ -83,7 +84,7 @@ class Ledger:
                         self.error_flags.append(f"{stage}: no {rule} for a tensor of shape {tuple(tensor.shape)}")
 
     def _on_device(self, value):
-        return [tensor for tensor in streams.tensors_in(value) if tensor.is_cuda and tensor.numel()]
+        return [tensor for tensor in batches.find(value) if tensor.is_cuda and tensor.numel()]
 
 
 @pytest.mark.quick
