@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> int:
     demo = commands.add_parser("demo", help="train a small model in one graph, and time it beside stock")
     demo.add_argument("--steps", type=int, default=600)
     demo.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    commands.add_parser("doctor", help="check the versions, the compiler and the GPU, and say how to mend them")
+    commands.add_parser("doctor", help="check the versions, the compiler and the GPU, and say how to fix them")
     arguments = parser.parse_args(argv)
     if arguments.command == "doctor":
         return doctor.main()

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from compilepath import batches
+from compilepath.distributed.collection import ShardedCollection
 from compilepath.distributed.local_checks import LocalCheck
-from compilepath.distributed.port import Port
 from compilepath.distributed.snapshot import Snapshot
-from compilepath.distributed.steps import Arguments, Constant, Container, Member, Preprocess, Step
+from compilepath.distributed.sources import CallArguments, Constant, Container, Member, Preprocess, Source
 from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -32,17 +32,17 @@ _BUILT = (
 )
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One call of a sharded collection."""
 
-    port: Port
-    step: Step | None
-    reason: str = ""  # why there is no step
+    collection: ShardedCollection
+    source: Source | None
+    reason: str = ""  # why there is no source
 
 
-class Found(NamedTuple):
-    sites: list[Site]
-    checks: list[tuple[LocalCheck, Step]]
+class FoundInputs(NamedTuple):
+    sites: list[CallSite]
+    checks: list[tuple[LocalCheck, Source]]
     error: Exception | None = None  # that ended the run
 
 
@@ -56,39 +56,39 @@ class _Stop(BaseException):
 
 def find_inputs(
     model: nn.Module,
-    ports: Mapping[nn.Module, Port],
+    collections: Mapping[nn.Module, ShardedCollection],
     checks: Mapping[nn.Module, LocalCheck],
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     device: torch.device,
-) -> Found:
+) -> FoundInputs:
     finder, undo = _Finder(device), Snapshot()
     undo.add_data((args, kwargs))
-    modules = modules_outside(model, ports)
+    modules = modules_outside(model, collections)
     for _, module in modules:
         # Instance dicts are put back too, which removes the stand-ins below.
-        undo.add_state(vars(module), depth=1 if module in ports else _DEEPEST)
+        undo.add_state(vars(module), depth=1 if module in collections else _DEEPEST)
     undo.add_state(forward)
-    finder.register(args, Arguments("args"))
-    finder.register(kwargs, Arguments("kwargs"))
+    finder.register(args, CallArguments("args"))
+    finder.register(kwargs, CallArguments("kwargs"))
     try:
         for name, module in modules:
-            if module in ports:
-                vars(module)["forward"] = functools.partial(finder.look_up, ports[module])
+            if module in collections:
+                vars(module)["forward"] = functools.partial(finder.look_up, collections[module])
             elif module in checks:
                 vars(module)["forward"] = functools.partial(finder.check, checks[module], module.forward)
-            elif next(module.parameters(), None) is None and ports.keys().isdisjoint(module.modules()):
+            elif next(module.parameters(), None) is None and collections.keys().isdisjoint(module.modules()):
                 vars(module)["forward"] = functools.partial(finder.preprocess, name, module, module.forward)
         with torch.random.fork_rng([] if device.type == "cpu" else [device]), torch.compiler.set_stance("force_eager"):
             forward(*args, **kwargs)
     except _Stop:
         pass
     except Exception as error:
-        return Found(finder.sites, finder.checks, error)
+        return FoundInputs(finder.sites, finder.checks, error)
     finally:
         undo.restore()
-    return Found(finder.sites, finder.checks)
+    return FoundInputs(finder.sites, finder.checks)
 
 
 def modules_outside(model: nn.Module, leaves: Any) -> list[tuple[str, nn.Module]]:
@@ -106,65 +106,65 @@ def modules_outside(model: nn.Module, leaves: Any) -> list[tuple[str, nn.Module]
 
 class _Finder:
     def __init__(self, device: torch.device) -> None:
-        self.sites: list[Site] = []
-        self.checks: list[tuple[LocalCheck, Step]] = []
+        self.sites: list[CallSite] = []
+        self.checks: list[tuple[LocalCheck, Source]] = []
         self._device = device
-        self._known: dict[int, tuple[Any, Step | str]] = {}  # by id: the object, and its step or why it has none
+        self._known: dict[int, tuple[Any, Source | str]] = {}  # by id: the object, and its source or why it has none
         self._seen = Snapshot()
 
-    def register(self, root: Any, step: Step | str) -> None:
+    def register(self, root: Any, source: Source | str) -> None:
         self._seen.add_data(root)
-        waiting, visited = deque([(root, step, 0)]), set()
+        waiting, visited = deque([(root, source, 0)]), set()
         while waiting:
-            value, step, depth = waiting.popleft()
+            value, source, depth = waiting.popleft()
             if isinstance(value, CONSTANTS) or id(value) in visited or (type(value) is tuple and not value):
                 continue
             visited.add(id(value))
-            if isinstance(step, Step) or id(value) not in self._known:
-                self._known[id(value)] = (value, step)
+            if isinstance(source, Source) or id(value) not in self._known:
+                self._known[id(value)] = (value, source)
             for key, member in batches.members(value).items() if depth < _DEEPEST else ():
-                inner = step if isinstance(step, str) else Member(step, key, batches.has_attributes(value))
+                inner = source if isinstance(source, str) else Member(source, key, batches.has_attributes(value))
                 waiting.append((member, inner, depth + 1))
 
-    def _step_for(self, value: Any) -> Step:
+    def _source_for(self, value: Any) -> Source:
         if isinstance(value, CONSTANTS):
             return Constant(value)
-        _, step = self._known.get(id(value), (None, _BUILT))
-        if isinstance(step, Step):
+        _, source = self._known.get(id(value), (None, _BUILT))
+        if isinstance(source, Source):
             if not self._seen.is_unchanged(value):
-                raise _Underivable(f"the forward pass changes {step} in place first")
-            return step
+                raise _Underivable(f"the forward pass changes {source} in place first")
+            return source
         if type(value) in (list, tuple, dict):
-            return Container(type(value), {key: self._step_for(item) for key, item in batches.members(value).items()})
-        raise _Underivable(step)
+            return Container(type(value), {key: self._source_for(item) for key, item in batches.members(value).items()})
+        raise _Underivable(source)
 
     def preprocess(
         self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        step: Step | str
+        source: Source | str
         try:
             if module in TAKE_SIZES:
                 raise _Underivable(f"its input comes from {name!r}, which is passed a size of the batch")
-            step = Preprocess(name, module, self._step_for(list(args)), self._step_for(kwargs))
+            source = Preprocess(name, module, self._source_for(list(args)), self._source_for(kwargs))
         except _Underivable as obstacle:
-            step = str(obstacle)
-            if step == _BUILT:
-                step = f"its input comes from {name!r}, which takes something that is computed in the forward pass"
-            return self._registered(forward(*args, **kwargs), step)
+            source = str(obstacle)
+            if source == _BUILT:
+                source = f"its input comes from {name!r}, which takes something that is computed in the forward pass"
+            return self._registered(forward(*args, **kwargs), source)
         watched, random_state = Snapshot(), self._random_state()
         everything = [args, kwargs, list(module.buffers())]
         watched.add_data(everything)
         result = forward(*args, **kwargs)
         if not watched.is_unchanged(everything) or list(map(id, module.buffers())) != list(map(id, everything[2])):
-            step = f"its input comes from {name!r}, which changes its arguments or buffers"
+            source = f"its input comes from {name!r}, which changes its arguments or buffers"
         elif not all(map(torch.equal, random_state, self._random_state())):
-            step = f"its input comes from {name!r}, which draws random numbers"
+            source = f"its input comes from {name!r}, which draws random numbers"
         elif any(tensor.requires_grad for tensor in batches.find(result, reach=_DEEPEST)):
-            step = f"its input comes from {name!r}, whose result needs a gradient"
-        return self._registered(result, step)
+            source = f"its input comes from {name!r}, whose result needs a gradient"
+        return self._registered(result, source)
 
-    def _registered(self, result: Any, step: Step | str) -> Any:
-        self.register(result, step)
+    def _registered(self, result: Any, source: Source | str) -> Any:
+        self.register(result, source)
         return result
 
     def _random_state(self) -> list[Tensor]:
@@ -175,35 +175,35 @@ class _Finder:
         given = args[0] if args else kwargs.get("input", kwargs.get("features"))
         check(given)
         with contextlib.suppress(_Underivable):
-            self.checks.append((check, self._step_for(given)))
+            self.checks.append((check, self._source_for(given)))
         return forward(*args, **kwargs)
 
-    def look_up(self, port: Port, /, *args: Any, **kwargs: Any) -> Any:
+    def look_up(self, collection: ShardedCollection, /, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
-        if port.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
+        if collection.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
             raise _Stop
         try:
-            self.sites.append(Site(port, self._step_for(given[0])))
+            self.sites.append(CallSite(collection, self._source_for(given[0])))
         except _Underivable as obstacle:
-            self.sites.append(Site(port, None, str(obstacle)))
-        return _zeros_for(port, given[0])
+            self.sites.append(CallSite(collection, None, str(obstacle)))
+        return _zeros_for(collection, given[0])
 
 
-def _zeros_for(port: Port, features: Any) -> Any:
+def _zeros_for(collection: ShardedCollection, features: Any) -> Any:
     """A result of the right shapes. Raises `InvalidBatchError`."""
-    placement, raw = port.placement, raw_bags(features, port.placement.layout.weighted)
-    inputs = port.sender.pack(key_order(features), raw).inputs
+    placement, raw = collection.placement, raw_bags(features, collection.placement.layout.weighted)
+    inputs = collection.input_dist.pack(key_order(features), raw).inputs
 
     def zeros(*size: int) -> Tensor:
-        return torch.zeros(size, dtype=placement.dtype, device=port.device, requires_grad=True).clone()
+        return torch.zeros(size, dtype=placement.dtype, device=collection.device, requires_grad=True).clone()
 
     if placement.pooled:
-        values = zeros(len(inputs["picks"]), placement.layout.dim)
+        values = zeros(len(inputs["gather_index"]), placement.layout.dim)
         return KeyedTensor(list(placement.names), list(placement.dims), values)
     return {
         name: JaggedTensor(
             zeros(len(inputs[f"ids_{index}"]), dim),
-            inputs[f"ids_{index}"].to(raw.ids.dtype) if port.need_indices else None,
+            inputs[f"ids_{index}"].to(raw.ids.dtype) if collection.need_indices else None,
             inputs["lengths"][:, index].to(raw.lengths.dtype).contiguous(),
         )
         for index, (name, dim) in enumerate(zip(placement.names, placement.dims))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
-from compilepath.distributed.sender import check_batch
+from compilepath.distributed.input_dist import check_batch
 from compilepath.errors import InvalidBatchError
 from compilepath.frontend.module_lookup import ModuleSpec
 from compilepath.frontend.torchrec.batch import key_order, raw_bags

@@ -11,9 +11,9 @@ from torchrec.distributed.types import ShardedModule
 
 from compilepath._compat.shapes import check
 from compilepath._compat.tracing import fresh_number, read_outside
-from compilepath.distributed.ops import arrived, arrived_size, exchange_ids, keep_turn, swap_rows
+from compilepath.distributed.collection import CollectionsByKernels, CollectionSpec, attribute_for
+from compilepath.distributed.ops import arrived, arrived_size, input_dist, keep_turn, output_dist
 from compilepath.distributed.placement import fbgemm_module
-from compilepath.distributed.port import PortForm, Ports, attribute_for
 from compilepath.embedding.ops.gather import gather_rows
 from compilepath.embedding.ops.lookup import pool
 from compilepath.frontend import shim
@@ -23,10 +23,10 @@ from compilepath.frontend.traced import run_eagerly
 
 
 class _Ahead:
-    """What an exchange ahead of the graph has left on the batch. Its sizes are ordinary symbols."""
+    """What an input dist ahead of the graph has left on the batch. Its sizes are ordinary symbols."""
 
-    def __init__(self, features: Any, form: PortForm) -> None:
-        self._features, self._attribute = features, attribute_for(form.number)
+    def __init__(self, features: Any, spec: CollectionSpec) -> None:
+        self._features, self._attribute = features, attribute_for(spec.number)
 
     def exists(self) -> bool:
         return hasattr(self._features, self._attribute) and self._read("from_0") is not None
@@ -47,16 +47,16 @@ class _Ahead:
 
 
 class _InGraph:
-    """An exchange in the middle of the graph. Its sizes depend on data."""
+    """An input dist in the middle of the graph. Its sizes depend on data."""
 
-    def __init__(self, features: Any, form: PortForm) -> None:
+    def __init__(self, features: Any, spec: CollectionSpec) -> None:
         token = trace_keys(features)
-        ids, lengths, weights, *rest = raw_bags(features, form.weighted)
+        ids, lengths, weights, *rest = raw_bags(features, spec.weighted)
         weights = None if weights is None else weights.detach()
-        self._ticket, turn, _ = exchange_ids(form.number, token, ids, lengths, weights, *rest, fresh_number(), [])
-        self._samples, self._device = trace_samples(features, form.first_key), ids.device
-        if form.ranks > 1 and not form.held:
-            keep_turn(turn, form.group)
+        self._ticket, turn, _ = input_dist(spec.number, token, ids, lengths, weights, *rest, fresh_number(), [])
+        self._samples, self._device = trace_samples(features, spec.first_key), ids.device
+        if spec.ranks > 1 and not spec.model_parallel:
+            keep_turn(turn, spec.group)
 
     def size(self, name: str) -> int:
         return arrived_size(self._ticket, name)
@@ -73,65 +73,69 @@ def _vector(inputs: Any, name: str, dtype: torch.dtype) -> Tensor:
 
 
 def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    known = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), "form"))
-    form = PortForm("a sharded module was created inside the compiled code") if known is None else PortForm(*known)
+    known = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), "spec"))
+    spec = (
+        CollectionSpec("a sharded module was created inside the compiled code")
+        if known is None
+        else CollectionSpec(*known)
+    )
     given = [*args, *kwargs.values()]
-    if form.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
-        return run_eagerly(form.obstacle or NOT_JAGGED, original, module, *args, **kwargs)
-    ahead = _Ahead(given[0], form)
-    inputs = ahead if ahead.exists() else _InGraph(given[0], form)
+    if spec.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
+        return run_eagerly(spec.obstacle or NOT_JAGGED, original, module, *args, **kwargs)
+    ahead = _Ahead(given[0], spec)
+    inputs = ahead if ahead.exists() else _InGraph(given[0], spec)
 
     parts = []
-    if form.held:
-        leaving = [inputs.size(f"held_to_{rank}") for rank in range(form.ranks)]
-        rows = _look_up(module, form, inputs, "held", form.held, form.ranks, sum(leaving))
-        if form.ranks > 1:
-            arriving = [inputs.size(f"from_{rank}") for rank in range(form.ranks)]
-            rows = swap_rows(rows, arriving, leaving, form.group)
+    if spec.model_parallel:
+        leaving = [inputs.size(f"mp_to_{rank}") for rank in range(spec.ranks)]
+        rows = _look_up(module, spec, inputs, "mp", spec.model_parallel, spec.ranks, sum(leaving))
+        if spec.ranks > 1:
+            arriving = [inputs.size(f"from_{rank}") for rank in range(spec.ranks)]
+            rows = output_dist(rows, arriving, leaving, spec.group)
         parts.append(rows)
-    if form.kept:
-        parts.append(_look_up(module, form, inputs, "kept", form.kept, 1, inputs.size("kept_to_0")))
+    if spec.data_parallel:
+        parts.append(_look_up(module, spec, inputs, "dp", spec.data_parallel, 1, inputs.size("dp_to_0")))
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    shared = parts[0].size(0) if form.held else 0
-    if form.pooled:
-        return _bags(module, form, inputs, rows, shared)
-    return _sequences(form, inputs, rows, shared, given[0])
+    shared = parts[0].size(0) if spec.model_parallel else 0
+    if spec.pooled:
+        return _bags(module, spec, inputs, rows, shared)
+    return _sequences(spec, inputs, rows, shared, given[0])
 
 
 def _look_up(
-    module: Any, form: PortForm, inputs: Any, prefix: str, groups: tuple[Any, ...], sources: int, total: int
+    module: Any, spec: CollectionSpec, inputs: Any, prefix: str, groups: tuple[Any, ...], sources: int, total: int
 ) -> Tensor:
-    """The `total` rows that the sources asked this holder for, source after source."""
+    """The `total` rows that the sources asked these shards for, source after source."""
     reorders = len(groups) > 1 or groups[0][3]
     results, shared = [], None
     for index, (lookup, place, pieces, by_fbgemm, trainable) in enumerate(groups):
         if by_fbgemm:
-            ids, weights = _ids_and_weights(form, inputs, f"{prefix}_ids_{index}", f"{prefix}_weights_{index}")
+            ids, weights = _ids_and_weights(spec, inputs, f"{prefix}_ids_{index}", f"{prefix}_weights_{index}")
             name = f"{prefix}_offsets_{index}"
-            bags = (inputs.size(name) - 1) // pieces if form.pooled else 1
+            bags = (inputs.size(name) - 1) // pieces if spec.pooled else 1
             offsets = inputs.tensor(name, torch.int64, bags * pieces + 1)
             result = fbgemm_module(module, lookup, place, False)(ids, offsets, weights)
-            results.append(result.float().reshape(result.size(0) * (result.size(1) // form.unit), form.unit))
+            results.append(result.float().reshape(result.size(0) * (result.size(1) // spec.unit), spec.unit))
             continue
         if shared is None:
-            ids, weights = _ids_and_weights(form, inputs, f"{prefix}_ids", f"{prefix}_weights")
+            ids, weights = _ids_and_weights(spec, inputs, f"{prefix}_ids", f"{prefix}_weights")
             shared = (ids, _vector(inputs, f"{prefix}_offsets", torch.int64), weights)
         handle = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), (f"{prefix}_{index}",)))
         features = _repeated(max(pieces, 1), sources)
         extents = inputs.tensor(f"{prefix}_extents_{index}", torch.int64, len(features), 3)
         count = inputs.size(f"{prefix}_rows_{index}") if reorders else total
         handle = handle if trainable else handle.detach()
-        flat = pool(handle, *shared[:2], extents, shared[2], None, list(features), [count * form.unit], fresh_number())
-        results.append(flat.view(count, form.unit))
+        flat = pool(handle, *shared[:2], extents, shared[2], None, list(features), [count * spec.unit], fresh_number())
+        results.append(flat.view(count, spec.unit))
     if not reorders:
         return results[0]
     order = inputs.tensor(f"{prefix}_order", torch.int64, total, 1)
     return gather_rows(results[0] if len(results) == 1 else torch.cat(results), order, 0, 1)
 
 
-def _ids_and_weights(form: PortForm, inputs: Any, of_ids: str, of_weights: str) -> tuple[Tensor, Tensor | None]:
-    ids = _vector(inputs, of_ids, form.id_type)
-    return ids, inputs.tensor(of_weights, torch.float32, ids.size(0)) if form.weighted else None
+def _ids_and_weights(spec: CollectionSpec, inputs: Any, of_ids: str, of_weights: str) -> tuple[Tensor, Tensor | None]:
+    ids = _vector(inputs, of_ids, spec.id_type)
+    return ids, inputs.tensor(of_weights, torch.float32, ids.size(0)) if spec.weighted else None
 
 
 @torch.compiler.assume_constant_result
@@ -139,33 +143,35 @@ def _repeated(features: int, times: int) -> tuple[int, ...]:
     return tuple(range(features)) * times
 
 
-def _bags(module: Any, form: PortForm, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
-    samples, unit, (first, count, divides) = inputs.samples("picks"), form.unit, form.summed
-    picks = inputs.tensor("picks", torch.int64, samples, form.picks_width)
-    picked = gather_rows(rows, picks, shared, form.gradient_divisor)
+def _bags(module: Any, spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
+    samples, unit, (first, count, divides) = inputs.samples("gather_index"), spec.unit, spec.summed
+    gather_index = inputs.tensor("gather_index", torch.int64, samples, spec.gather_width)
+    gathered = gather_rows(rows, gather_index, shared, spec.gradient_divisor)
     if count:
-        units = [first, *[count] * form.ranks, form.picks_width - first - count * form.ranks]
-        before, *shares, after = picked.split([each * unit for each in units], 1)
+        units = [first, *[count] * spec.ranks, spec.gather_width - first - count * spec.ranks]
+        before, *shares, after = gathered.split([each * unit for each in units], 1)
         summed = sum(shares[1:], shares[0])
         if divides:
             divisors = inputs.tensor("divisors", torch.float32, samples, count)
             summed = (summed.unflatten(1, (count, unit)) / divisors[:, :, None]).flatten(1)
-        picked = torch.cat([each for each in (before, summed, after) if each.size(1)], 1)
-    values = picked.to(form.dtype)
+        gathered = torch.cat([each for each in (before, summed, after) if each.size(1)], 1)
+    values = gathered.to(spec.dtype)
     return KeyedTensor(keys=module._embedding_names, length_per_key=module._embedding_dims, values=values)
 
 
-def _sequences(form: PortForm, inputs: Any, rows: Tensor, shared: int, features: Any) -> dict[str, JaggedTensor]:
-    count, given = len(form.names), features._offsets if features._lengths is None else features._lengths
-    sizes = [inputs.size(f"picks_{index}") for index in range(count)]
-    picks = [inputs.tensor(f"picks_{index}", torch.int64, size, form.picks_width) for index, size in enumerate(sizes)]
-    values = gather_rows(rows, torch.cat(picks), shared, form.gradient_divisor).to(form.dtype).split(sizes)
+def _sequences(spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int, features: Any) -> dict[str, JaggedTensor]:
+    count, given = len(spec.names), features._offsets if features._lengths is None else features._lengths
+    sizes = [inputs.size(f"gather_index_{index}") for index in range(count)]
+    gather_index = [
+        inputs.tensor(f"gather_index_{index}", torch.int64, size, spec.gather_width) for index, size in enumerate(sizes)
+    ]
+    values = gather_rows(rows, torch.cat(gather_index), shared, spec.gradient_divisor).to(spec.dtype).split(sizes)
     lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(given.dtype)
     sequences = {}
-    for index, name in enumerate(form.names):
+    for index, name in enumerate(spec.names):
         ids = (
             inputs.tensor(f"ids_{index}", torch.int64, sizes[index]).to(features._values.dtype)
-            if form.need_indices
+            if spec.need_indices
             else None
         )
         sequences[name] = JaggedTensor(values=values[index], lengths=lengths[:, index].contiguous(), weights=ids)
@@ -174,5 +180,5 @@ def _sequences(form: PortForm, inputs: Any, rows: Tensor, shared: int, features:
 
 @functools.cache
 def install() -> None:
-    shim.expose(ShardedModule, lambda module: Ports.of(module))
+    shim.expose(ShardedModule, lambda module: CollectionsByKernels.of(module))
     shim.redirect(ShardedModule, "forward", _forward)

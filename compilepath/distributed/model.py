@@ -14,14 +14,14 @@ from compilepath import batches, frontend
 from compilepath._compat import distributed
 from compilepath._compat.modules import children_of
 from compilepath.distributed import reducers, streams
-from compilepath.distributed.exchange import CallExchange
-from compilepath.distributed.finder import TAKE_SIZES, Found, find_inputs, modules_outside
+from compilepath.distributed.all_to_all import Ranks
+from compilepath.distributed.collection import CollectionsByKernels, ShardedCollection
+from compilepath.distributed.finder import TAKE_SIZES, FoundInputs, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
-from compilepath.distributed.port import Port, Ports
 from compilepath.distributed.preprocessed import replace_forward
 from compilepath.distributed.replicas import Replicas
-from compilepath.distributed.steps import Call
-from compilepath.distributed.transfer import Ranks
+from compilepath.distributed.sources import ModelCall
+from compilepath.distributed.sparse_data_dist import SparseDataDist
 from compilepath.errors import InvalidBatchError, warn_slow
 
 _WRAPPED = "_dmp_wrapped_module"
@@ -30,7 +30,7 @@ _running: list[nn.Module] = []
 
 
 class Sharded:
-    """Makes no collective call until its first exchange."""
+    """Makes no collective call until its first input dist."""
 
     def __init__(self, model: nn.Module, wrappers: Sequence[Any], kernels: str, replays: bool) -> None:
         if len(wrappers) > 1:
@@ -47,14 +47,14 @@ class Sharded:
         self.stream, self._copier = streams.SideStream(device), streams.Copier(device)
         frontend.install()
         self._wrapped: Any = None
-        self._found: dict[tuple[Any, object], Found] = {}
+        self._found: dict[tuple[Any, object], FoundInputs] = {}
         self._explained: set[str] = set()
         self._failure: str | None = None
 
     def _read(self) -> None:
         """Not before the first call: `init_data_parallel` may come after compiling."""
         wrapped = children_of(self._wrapper)[_WRAPPED]
-        if wrapped is self._wrapped and all(port.is_current() for port in self._ports.values()):
+        if wrapped is self._wrapped and all(collection.is_current() for collection in self._collections.values()):
             return
         self._inner = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
         sharded = {module for module in self._inner.modules() if isinstance(module, ShardedModule)}
@@ -62,24 +62,30 @@ class Sharded:
         self._modules = {module for _, module in outside}
         self._checks = {each: LocalCheck(name, each, self._kernels) for name, each in outside if type(each) in CHECKED}
         named = [(name, module) for name, module in outside if module in sharded]
-        self._ports: dict[Any, Port] = {module: Ports.of(module)[self._kernels] for _, module in named}
+        self._collections: dict[Any, ShardedCollection] = {
+            module: CollectionsByKernels.of(module)[self._kernels] for _, module in named
+        }
         # A shard's obstacle is known to its rank alone, but all ranks must take the same path.
-        everyones = self.ranks.gather([port.obstacle for port in self._ports.values()])
-        for (name, _), port, obstacles in zip(named, self._ports.values(), zip(*everyones)):
-            port.name, port.obstacle = f"sharded module {name!r}", next(filter(None, obstacles), "")
-            if not port.obstacle and port.group is not self.ranks.group:
-                port.obstacle = "it has a process group of its own"
-            if port.obstacle:
-                port.explained = True
-                self._explain(f"{port.name} runs TorchRec's own forward, because {port.obstacle}.")
-        self._stock = {module: _waiting(module.forward) for module, port in self._ports.items() if port.obstacle}
+        everyones = self.ranks.gather([collection.obstacle for collection in self._collections.values()])
+        for (name, _), collection, obstacles in zip(named, self._collections.values(), zip(*everyones)):
+            collection.name, collection.obstacle = f"sharded module {name!r}", next(filter(None, obstacles), "")
+            if not collection.obstacle and collection.group is not self.ranks.group:
+                collection.obstacle = "it has a process group of its own"
+            if collection.obstacle:
+                collection.explained = True
+                self._explain(f"{collection.name} runs TorchRec's own forward, because {collection.obstacle}.")
+        self._stock = {
+            module: _waiting(module.forward) for module, collection in self._collections.items() if collection.obstacle
+        }
 
         self._reducers = [] if wrapped is self._inner else [wrapped]
         parameters = [parameter for each in self._reducers for parameter in distributed.reduced_parameters(each)]
-        for module, port in self._ports.items():
-            if not port.obstacle and "kept" in port.holders:
+        for module, collection in self._collections.items():
+            if not collection.obstacle and "dp" in collection.local_shards:
                 self._reducers += [each for each in module._lookups if isinstance(each, DistributedDataParallel)]
-                parameters += [table for each in port.holders["kept"].lookups for table in each.tables.parameters]
+                parameters += [
+                    table for each in collection.local_shards["dp"].lookups for table in each.tables.parameters
+                ]
         self._replicas, self._wrapped = Replicas(parameters, self.ranks), wrapped
         self._found.clear()
 
@@ -90,7 +96,7 @@ class Sharded:
         kwargs: dict[str, Any],
         arrived: streams.Event = None,
         under_ddp: bool = False,
-    ) -> CallExchange:
+    ) -> SparseDataDist:
         self._require_in_step()
         self._read()
         device = self.ranks.device
@@ -99,7 +105,7 @@ class Sharded:
                 arrived = streams.mark(device)
             else:  # copied on a side stream, the batch is sent on without waiting for the running step
                 (args, kwargs), arrived = self._copier.send((args, kwargs))
-        return CallExchange(self, forward, args, kwargs, arrived, under_ddp)
+        return SparseDataDist(self, forward, args, kwargs, arrived, under_ddp)
 
     def call(
         self, eager: Callable[..., Any], compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -129,7 +135,7 @@ class Sharded:
             self._explained.add(message)
             warn_slow(message, always=True)
 
-    # Exchanges call the rest.
+    # `SparseDataDist` calls the rest.
 
     def mode(self) -> object:
         """When this changes, the inputs must be found again."""
@@ -139,45 +145,45 @@ class Sharded:
         """Only training is replayed, and evaluation often has larger batches."""
         return self._replays and self.module.training
 
-    def known_inputs(self, forward: Callable[..., Any]) -> Found | None:
+    def known_inputs(self, forward: Callable[..., Any]) -> FoundInputs | None:
         return self._found.get((forward, self.mode()))
 
-    def find_inputs(self, forward: Callable[..., Any], call: Call) -> Found:
+    def find_inputs(self, forward: Callable[..., Any], call: ModelCall) -> FoundInputs:
         """The calls whose input is known ahead, on all ranks alike. If this rank could not tell, only its error."""
         key = (forward, self.mode())
-        usable = [port for port in self._ports.values() if not port.obstacle]
+        usable = [collection for collection in self._collections.values() if not collection.obstacle]
         if not usable and not self._checks:
-            return Found([], [])
+            return FoundInputs([], [])
         with ExitStack() as undo:
             self._bypass_ddp(undo)
             sites, checks, error = find_inputs(
-                self.module, self._ports, self._checks, forward, call.args, call.kwargs, self.ranks.device
+                self.module, self._collections, self._checks, forward, call.args, call.kwargs, self.ranks.device
             )
-        unseen = [port for port in usable if all(site.port is not port for site in sites)]
+        unseen = [collection for collection in usable if all(site.collection is not collection for site in sites)]
         is_bad = isinstance(error, InvalidBatchError)
         if not is_bad and not unseen:
             error = None  # what follows the lookups may well object to zeros
-        texts = [(site.port.name, site.step and str(site.step)) for site in sites]
+        texts = [(site.collection.name, site.source and str(site.source)) for site in sites]
         all_texts, failed, bad = zip(*self.ranks.gather((texts, error is not None, is_bad)))
         if any(bad) or any(failed) != all(failed):
-            return Found([], [], error)
+            return FoundInputs([], [], error)
 
         agreed = []
         for index, site in enumerate(sites):
-            if site.step is None or any(theirs[index : index + 1] != [texts[index]] for theirs in all_texts):
-                self._explain_unpipelined(site.port, site.reason or "the ranks get its input in different ways")
+            if site.source is None or any(theirs[index : index + 1] != [texts[index]] for theirs in all_texts):
+                self._explain_unpipelined(site.collection, site.reason or "the ranks get its input in different ways")
             elif site not in agreed:
                 agreed.append(site)
-        for port in unseen if error is not None else ():
-            self._explain_unpipelined(port, f"the search for its input ended in {error!r}")
+        for collection in unseen if error is not None else ():
+            self._explain_unpipelined(collection, f"the search for its input ended in {error!r}")
         if sites or error is None:
             if len(self._found) >= _REMEMBERED_CALLS:
                 del self._found[next(iter(self._found))]
-            self._found[key] = Found(agreed, checks)
-        return Found(agreed, checks)
+            self._found[key] = FoundInputs(agreed, checks)
+        return FoundInputs(agreed, checks)
 
-    def _explain_unpipelined(self, port: Port, reason: str) -> None:
-        self._explain(f"{port.name} runs unpipelined, with its id exchange inside the graph, because {reason}.")
+    def _explain_unpipelined(self, collection: ShardedCollection, reason: str) -> None:
+        self._explain(f"{collection.name} runs unpipelined, with its input dist inside the graph, because {reason}.")
 
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None:
         self._require_in_step()
@@ -185,9 +191,9 @@ class Sharded:
         for reducer in self._reducers:
             (reducers.stand_by if under_ddp else reducers.suspend)(reducer)
         self._bypass_ddp(undo)
-        for port in self._ports.values():
-            port.managed, port.under_ddp = True, under_ddp
-            undo.callback(setattr, port, "managed", False)
+        for collection in self._collections.values():
+            collection.managed, collection.under_ddp = True, under_ddp
+            undo.callback(setattr, collection, "managed", False)
         for module, forward in self._stock.items():
             replace_forward(module, forward, undo)
 

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from compilepath._compat.distributed import all_reduce, all_to_all, wait
 from compilepath._compat.shapes import new_size
-from compilepath.distributed.port import Port
-from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
+from compilepath.distributed.all_to_all import Failure, IdsAllToAll, Ranks, Status
+from compilepath.distributed.collection import ShardedCollection
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.library import define, define_check, define_composite
 
 
-class _SwapRows(torch.autograd.Function):
+class _OutputDist(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, arriving: list[int], leaving: list[int], group: str) -> Tensor:
         ctx.arguments = arriving, leaving, group
@@ -30,8 +30,8 @@ class _SwapRows(torch.autograd.Function):
 
 
 # Sends each rank its rows.
-swap_rows = define_composite(
-    "swap_rows(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor", _SwapRows.apply
+output_dist = define_composite(
+    "output_dist(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor", _OutputDist.apply
 )
 
 
@@ -41,14 +41,19 @@ _arrived: dict[int, dict[str, Tensor]] = {}
 _tickets = itertools.count(1)
 
 
-def _exchange_ids(number: int, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    port, outgoing, failure = Port.by_number[number], [], None
+def _input_dist(number: int, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    collection, outgoing, failure = ShardedCollection.by_number[number], [], None
     try:
-        outgoing = [port.sender.pack(KeyOrder.behind(keys), RawBags._make(arguments[:5]))]
+        outgoing = [collection.input_dist.pack(KeyOrder.behind(keys), RawBags._make(arguments[:5]))]
     except InvalidBatchError as error:
         failure = Failure(Status.BAD, error)
     try:
-        (inputs,) = Transfer(Ranks(port.group, port.ranks, port.rank, port.device), [port], outgoing, failure).finish()
+        (inputs,) = IdsAllToAll(
+            Ranks(collection.group, collection.ranks, collection.rank, collection.device),
+            [collection],
+            outgoing,
+            failure,
+        ).finish()
     except InvalidBatchError as error:
         error.on_every_rank = True  # type: ignore[attr-defined]
         raise
@@ -59,11 +64,11 @@ def _exchange_ids(number: int, keys: Tensor, *arguments: Any) -> tuple[Tensor, T
 
 
 # Returns a ticket for the two operators below, a tensor for `keep_turn`, and the flag. `after` only orders it.
-exchange_ids = define_check(
-    "exchange_ids(int port, Tensor keys, Tensor ids, Tensor lengths, Tensor? weights, Tensor? bags_per_key, "
+input_dist = define_check(
+    "input_dist(int collection, Tensor keys, Tensor ids, Tensor lengths, Tensor? weights, Tensor? bags_per_key, "
     "Tensor? inverse, int site, Tensor[] after) -> (Tensor, Tensor, Tensor)",
-    _exchange_ids,
-    lambda port, keys, ids, *_: (
+    _input_dist,
+    lambda collection, keys, ids, *_: (
         keys.new_empty(1),
         ids.new_empty(1, dtype=torch.float32),
         ids.new_empty((), dtype=torch.bool),
@@ -82,5 +87,5 @@ arrived = define(
 
 
 def keep_turn(turn: Tensor, group: str) -> None:
-    """Inductor keeps the order of its own collectives, so the later ones cannot overtake the exchange before this."""
+    """Inductor keeps the order of its own collectives, so the later ones cannot overtake the input dist before this."""
     wait(all_reduce(turn, "sum", group))

@@ -18,7 +18,7 @@ _WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
 _ROW_WISE, _DATA_PARALLEL = "row_wise", "data_parallel"
 
 
-class Piece(NamedTuple):
+class FeatureShard(NamedTuple):
     """One feature's share of one shard."""
 
     feature: int
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     row_wise: bool
 
 
-class Group(NamedTuple):
+class TableGroup(NamedTuple):
     """The pieces that one of this rank's FBGEMM modules serves."""
 
     lookup: int  # with `place`, where the module is in the collection
@@ -42,10 +42,10 @@ class Placement:
     names: tuple[str, ...]
     pooled: bool
     dtype: torch.dtype  # of the output
-    pieces: tuple[tuple[Piece, ...], ...]  # for each rank, row-wise ones last
-    replicated: tuple[Piece, ...]
-    groups: tuple[Group, ...]  # of this rank's pieces
-    replicated_groups: tuple[Group, ...]
+    pieces: tuple[tuple[FeatureShard, ...], ...]  # for each rank, row-wise ones last
+    replicated: tuple[FeatureShard, ...]
+    groups: tuple[TableGroup, ...]  # of this rank's pieces
+    replicated_groups: tuple[TableGroup, ...]
     row_bounds: dict[int, list[int]]  # for each row-wise feature: every rank's first row, then the table's size
 
     @property
@@ -75,8 +75,8 @@ def read_placement(module: Any) -> Placement:
     position = {name: index for index, name in enumerate(dict.fromkeys(names))}
 
     sources: dict[int, tuple[str, Any]] = {}
-    pieces: list[list[Piece]] = [[] for _ in range(env.world_size + 1)]  # the replicated ones last
-    groups: dict[bool, list[Group]] = {False: [], True: []}
+    pieces: list[list[FeatureShard]] = [[] for _ in range(env.world_size + 1)]  # the replicated ones last
+    groups: dict[bool, list[TableGroup]] = {False: [], True: []}
     shard_rows: dict[int, list[int]] = {}
     for lookup in sorted(range(len(kinds)), key=lambda index: kinds[index] == _ROW_WISE):
         replicated, row_wise = kinds[lookup] == _DATA_PARALLEL, kinds[lookup] == _ROW_WISE
@@ -91,7 +91,7 @@ def read_placement(module: Any) -> Placement:
                     row, column = (0, 0) if replicated else table.local_metadata.shard_offsets
                     for key, name in zip(table.feature_names, table.embedding_names):
                         sources[position[name]] = (key, table)
-                        own.append(Piece(position[name], column, table.local_cols, row_wise))
+                        own.append(FeatureShard(position[name], column, table.local_cols, row_wise))
                         if row_wise:
                             rows = shard_rows.setdefault(position[name], [])
                             if table.local_rows and row != sum(rows):
@@ -99,7 +99,7 @@ def read_placement(module: Any) -> Placement:
                             rows.append(table.local_rows)
                 if rank == env.rank:
                     tables = tuple(table.name for table in config.embedding_tables)
-                    groups[replicated].append(Group(lookup, index, len(own) - before, tables))
+                    groups[replicated].append(TableGroup(lookup, index, len(own) - before, tables))
     if len({tuple(piece for piece in own if piece.row_wise) for own in pieces[:-1]}) > 1:
         raise Unfusable("the ranks group its row_wise tables differently")
     ordered = [sources[index] for index in range(len(position))]

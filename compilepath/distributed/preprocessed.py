@@ -10,11 +10,11 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from compilepath._compat import shapes
 from compilepath._compat.tracing import while_tracing
 from compilepath.distributed.finder import CONSTANTS, TAKE_SIZES
-from compilepath.distributed.steps import Result
+from compilepath.distributed.sources import Preprocessed
 from compilepath.frontend.inputs import varying_dims
 
 
-def install_results(results: Iterable[Result], undo: ExitStack) -> None:
+def install_results(results: Iterable[Preprocessed], undo: ExitStack) -> None:
     by_module: dict[nn.Module, list[tuple[Any, Any, Any]]] = {}
     for module, args, kwargs, value in results:
         by_module.setdefault(module, []).append((args, kwargs, value))

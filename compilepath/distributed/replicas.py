@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilepath._compat import distributed
 from compilepath._compat.modules import attached_optimizers
-from compilepath.distributed.transfer import Ranks
+from compilepath.distributed.all_to_all import Ranks
 
 _BUCKET_BYTES = 25 * 2**20  # as `DistributedDataParallel`
 

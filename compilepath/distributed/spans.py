@@ -7,7 +7,7 @@ from torch import Tensor
 from compilepath.kernels import transfers
 
 
-def firsts(sizes: np.ndarray) -> np.ndarray:
+def offsets_of(sizes: np.ndarray) -> np.ndarray:
     """Where each run begins if they are laid end to end, row after row."""
     return sizes.cumsum().reshape(sizes.shape) - sizes
 
@@ -25,7 +25,7 @@ def join(tensor: Tensor, begins: np.ndarray, sizes: np.ndarray) -> Tensor:
 
 
 def positions(begins: np.ndarray, sizes: np.ndarray, device: torch.device) -> Tensor:
-    return torch.arange(int(sizes.sum()), device=device) + repeat(begins - firsts(sizes), sizes, device)
+    return torch.arange(int(sizes.sum()), device=device) + repeat(begins - offsets_of(sizes), sizes, device)
 
 
 def repeat(values: np.ndarray, sizes: np.ndarray, device: torch.device) -> Tensor:

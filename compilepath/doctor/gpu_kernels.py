@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from compilepath.doctor.finding import Finding, Level, pip
-from compilepath.doctor.stack import Stack
+from compilepath.doctor.diagnosis import Diagnosis, Level, pip
+from compilepath.doctor.stack import SoftwareStack
 from compilepath.kernels.variant import Action, Pooling, Variant
 
 # Every kernel, action, type and option occurs at least once. A step checks the very variants that it uses.
@@ -20,26 +20,26 @@ _VARIANTS = (
 )
 
 
-def diagnose(stack: Stack) -> Iterator[Finding]:
+def diagnose(stack: SoftwareStack) -> Iterator[Diagnosis]:
     """GPUs of one model run the same code, so the first of each is tried."""
     if stack.triton is not None:
         for name in dict.fromkeys(stack.gpus):
             yield examine_device(name, torch.device("cuda", stack.gpus.index(name)))
 
 
-def examine_device(name: str, device: torch.device) -> Finding:
+def examine_device(name: str, device: torch.device) -> Diagnosis:
     try:
         mismatches = _mismatches(device)
     except (ImportError, RuntimeError) as error:  # a Triton that does not load, or a GPU that is full or lost
         cause = str(error).partition("\n")[0]
-        return Finding(
+        return Diagnosis(
             Level.PROBLEM, "Triton", f"the table kernels could not be tried on {name}: {cause}", ("nvidia-smi",)
         )
     if not mismatches:
-        return Finding(Level.OK, "Triton", f"the table kernels agree with torch's operators on {name}")
+        return Diagnosis(Level.OK, "Triton", f"the table kernels agree with torch's operators on {name}")
     others = f", and {len(mismatches) - 1} more fail" if len(mismatches) > 1 else ""
     text = f"on {name}, {mismatches[0]}{others}. Training would be slow. Get the Triton that torch asks for:"
-    return Finding(Level.PROBLEM, "Triton", text, (pip("install", f"torch=={torch.__version__.partition('+')[0]}"),))
+    return Diagnosis(Level.PROBLEM, "Triton", text, (pip("install", f"torch=={torch.__version__.partition('+')[0]}"),))
 
 
 def _mismatches(device: torch.device) -> list[str]:

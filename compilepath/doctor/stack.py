@@ -29,7 +29,7 @@ _DEEPEST = {"torchrec": "torchrec.models"}  # which needs packages that `import 
 
 
 @dataclass(frozen=True)
-class Stack:
+class SoftwareStack:
     torch: str
     torch_cuda: str | None = None  # the CUDA release that torch was built for
     fbgemm_packages: dict[str, str] = field(default_factory=dict)  # versions by name; they all share one folder
@@ -43,13 +43,13 @@ class Stack:
     has_entry_point: bool = True
 
 
-def examine() -> Stack:
+def examine() -> SoftwareStack:
     present = [name for name in ("fbgemm_gpu", "torchrec") if importlib.util.find_spec(name)]
     versions = {re.sub(r"[-_.]+", "-", each.name or "").lower(): each.version for each in metadata.distributions()}
     packages = {name: versions[name] for name in versions if name.startswith("fbgemm-gpu") and "genai" not in name}
     fbgemm, for_cuda = _fbgemm_build(packages) if "fbgemm_gpu" in present else (None, False)
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return Stack(
+    return SoftwareStack(
         torch=str(torch.__version__),
         torch_cuda=torch.version.cuda,
         fbgemm_packages=packages,

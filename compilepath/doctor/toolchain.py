@@ -9,7 +9,7 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 
-from compilepath.doctor.finding import Finding, Level
+from compilepath.doctor.diagnosis import Diagnosis, Level
 from compilepath.errors import KernelBuildError, SlowPathWarning
 from compilepath.kernels.cpp import build
 
@@ -20,7 +20,7 @@ _INSTALLERS = {
 }
 
 
-def diagnose() -> Iterator[Finding]:
+def diagnose() -> Iterator[Diagnosis]:
     try:
         compiler = build.find_compiler()
     except KernelBuildError:
@@ -39,18 +39,18 @@ def _install(what: str) -> tuple[str, ...]:
     return (f"sudo {installer} install {_INSTALLERS[installer][what]}",)
 
 
-def _missing_compiler() -> Finding:
+def _missing_compiler() -> Diagnosis:
     chosen = os.environ.get("CXX")
     if chosen:
-        mend = ("unset CXX", *(() if shutil.which("g++") else _install("compiler")))
-        return Finding(Level.PROBLEM, "C++", f"no compiler: CXX is {chosen!r}, which is not a program", mend)
+        fix = ("unset CXX", *(() if shutil.which("g++") else _install("compiler")))
+        return Diagnosis(Level.PROBLEM, "C++", f"no compiler: CXX is {chosen!r}, which is not a program", fix)
     if other := shutil.which("c++") or shutil.which("clang++"):
-        mend = (f"export CXX={shlex.quote(other)}",)
-        return Finding(Level.PROBLEM, "C++", "no g++, and another compiler is used only if CXX names it", mend)
-    return Finding(Level.PROBLEM, "C++", "no compiler is installed", _install("compiler"))
+        fix = (f"export CXX={shlex.quote(other)}",)
+        return Diagnosis(Level.PROBLEM, "C++", "no g++, and another compiler is used only if CXX names it", fix)
+    return Diagnosis(Level.PROBLEM, "C++", "no compiler is installed", _install("compiler"))
 
 
-def _compiler(compiler: str) -> Finding:
+def _compiler(compiler: str) -> Diagnosis:
     def complaint(header: str, *flags: str) -> str | None:
         command = [compiler, *flags, "-E", "-x", "c++", "-", "-o", os.devnull]
         try:
@@ -61,26 +61,28 @@ def _compiler(compiler: str) -> Finding:
 
     if error := complaint("cstdint", "-std=c++20"):
         text = f"{compiler} does not compile C++20, as g++ does from release 10 ({error})"
-        return Finding(Level.PROBLEM, "C++", text, (*_install("compiler"), "unset CXX"))
+        return Diagnosis(Level.PROBLEM, "C++", text, (*_install("compiler"), "unset CXX"))
     folders = (sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix"))
     if complaint("Python.h", *(f"-I{folder}" for folder in folders)):
-        return Finding(
+        return Diagnosis(
             Level.PROBLEM, "C++", "Python's headers are missing, and Inductor needs them", _install("python")
         )
     if complaint("omp.h", "-fopenmp"):
         level = Level.WARNING if sys.platform == "darwin" else Level.PROBLEM
-        return Finding(level, "C++", f"{compiler} has no OpenMP, which Inductor needs for threads", _install("openmp"))
+        return Diagnosis(
+            level, "C++", f"{compiler} has no OpenMP, which Inductor needs for threads", _install("openmp")
+        )
     version = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout.partition("\n")[0]
-    return Finding(Level.OK, "C++", f"{version}, with OpenMP and Python's headers")
+    return Diagnosis(Level.OK, "C++", f"{version}, with OpenMP and Python's headers")
 
 
-def _cache() -> Finding:
+def _cache() -> Diagnosis:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SlowPathWarning)
         try:
             build.load('extern "C" long ready() { return 1; }')
         except KernelBuildError as error:
-            return Finding(Level.PROBLEM, "kernels", str(error))
+            return Diagnosis(Level.PROBLEM, "kernels", str(error))
     if caught:
-        return Finding(Level.WARNING, "kernels", " ".join(str(each.message) for each in caught))
-    return Finding(Level.OK, "kernels", f"build, load and are kept in {build.cache_folder()}")
+        return Diagnosis(Level.WARNING, "kernels", " ".join(str(each.message) for each in caught))
+    return Diagnosis(Level.OK, "kernels", f"build, load and are kept in {build.cache_folder()}")

@@ -12,10 +12,10 @@ from compilepath.distributed import sharded_model
 from compilepath.frontend.inputs import varying_dims
 from compilepath.frontend.survey import Finding, survey
 
-Arguments = tuple[Any, ...]
+CallArgs = tuple[Any, ...]
 
 
-class Target:
+class CallTarget:
     """A model, and how it is called."""
 
     def __init__(self, model: Any, loss_fn: Callable[..., Any] | None) -> None:
@@ -53,13 +53,13 @@ class Target:
         record = isinstance(batches, Tensor | Mapping | tuple) or is_dataclass(batches)
         return record or not isinstance(batches, Iterable)
 
-    def calls(self, batches: Any) -> list[Arguments]:
+    def calls(self, batches: Any) -> list[CallArgs]:
         calls = [self._arguments(batch) for batch in ([batches] if self.is_one_batch(batches) else batches)]
         if not calls:
             raise ValueError("batches is empty: give at least one")
         return calls
 
-    def _arguments(self, batch: Any) -> Arguments:
+    def _arguments(self, batch: Any) -> CallArgs:
         if type(batch) is tuple:
             return batch if self._takes(len(batch)) or not self._takes(1) else (batch,)
         # A DataLoader collates a tuple into a list.
@@ -73,7 +73,7 @@ class Target:
         return True
 
 
-def copied(arguments: Arguments) -> Arguments:
+def copied(arguments: CallArgs) -> CallArgs:
     """A model may write to its batch, and TorchRec's getters cache on it, which changes what later graphs guard."""
     computed = {id(t): t.detach().clone().requires_grad_() for t, _ in varying_dims(arguments) if not t.is_leaf}
     return copy.deepcopy(arguments, computed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from traceback import FrameSummary
 
 from compilepath._compat.observe import Compilation, Refusal
-from compilepath.explain.calls import Target
+from compilepath.explain.calls import CallTarget
 from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
 
@@ -62,7 +62,7 @@ def breaks(refusals: Sequence[Refusal]) -> tuple[Break, ...]:
     return tuple(found.values())
 
 
-def recompile(batch: int, compilations: Sequence[Compilation], target: Target) -> Recompile:
+def recompile(batch: int, compilations: Sequence[Compilation], target: CallTarget) -> Recompile:
     """Why a batch that was not the first had to be compiled."""
     code, guard, stack = next((each for each in compilations if each.failed_guard), compilations[0])
     if not guard:

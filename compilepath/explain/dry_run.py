@@ -20,7 +20,7 @@ from compilepath.compiler.settings import Settings
 from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import CompilerFailed, SlowPathWarning
 from compilepath.explain import causes, symbols
-from compilepath.explain.calls import Arguments, Target, copied
+from compilepath.explain.calls import CallArgs, CallTarget, copied
 from compilepath.explain.modules import unadapted
 from compilepath.explain.places import locate
 from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
@@ -47,13 +47,13 @@ def explain(
     `batches` is one batch or several; a tuple holds a call's arguments. With `optimizer` the report is for
     `compile_step`, and otherwise for `compile`. Nothing is trained, and the model is left as it is.
     """
-    target, optimizers = Target(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
+    target, optimizers = CallTarget(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
     calls, backend = target.calls(batches), _Recorder(target, check_choice(kernels))
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
         entry = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
 
-        def run(arguments: Arguments) -> None:
+        def run(arguments: CallArgs) -> None:
             nonlocal entry
             backend.batch, backend.samples = backend.batch + 1, Samples(target, arguments).count
             try:
@@ -73,7 +73,7 @@ def explain(
 
 
 @contextmanager
-def observed(target: Target, kernels: str) -> Iterator[observe.Events]:
+def observed(target: CallTarget, kernels: str) -> Iterator[observe.Events]:
     """The report stands in for the warnings about slow routes, which the user's own run must still give."""
     frontend.install()
     adapted: list[Any] = [module for _, module in target.named_modules() if hasattr(type(module), "_compilepath")]
@@ -89,7 +89,7 @@ def observed(target: Target, kernels: str) -> Iterator[observe.Events]:
 
 
 def find_recompiles(
-    run: Callable[[Arguments], object], calls: Sequence[Arguments], events: observe.Events, target: Target
+    run: Callable[[CallArgs], object], calls: Sequence[CallArgs], events: observe.Events, target: CallTarget
 ) -> tuple[Recompile, ...]:
     found = []
     for number, arguments in enumerate(calls):
@@ -103,7 +103,7 @@ def find_recompiles(
 class _Recorder:
     """A backend that notes each graph, and runs it without Inductor."""
 
-    def __init__(self, target: Target, kernels: str) -> None:
+    def __init__(self, target: CallTarget, kernels: str) -> None:
         self.compilepath_kernels, self._target = kernels, target
         self.batch, self.samples = -1, 0
         self.graphs: list[Graph] = []

@@ -9,7 +9,7 @@ from traceback import FrameSummary
 
 from compilepath._compat.compiler import readable
 from compilepath._compat.observe import Stack
-from compilepath.explain.calls import Target
+from compilepath.explain.calls import CallTarget
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = ("torchrec", "fbgemm_gpu")
@@ -51,7 +51,7 @@ def _short(frame: FrameSummary) -> str:
     return f"{path}:{frame.lineno}"
 
 
-def spell(text: str, target: Target) -> str:
+def spell(text: str, target: CallTarget) -> str:
     """Dynamo's names for inputs, with the model's own names for its arguments."""
     text = readable(text)
     text = re.sub(r"___stack\d+", "result", re.sub(r"\bfunction\b", "model", text))

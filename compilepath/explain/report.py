@@ -18,7 +18,7 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Guard:
+class SizeGuard:
     condition: str
     where: str
 
@@ -28,7 +28,7 @@ class Graph:
     batch: int  # the position of the batch that needed it
     operations: int
     symbols: tuple[Symbol, ...]
-    guards: tuple[Guard, ...]
+    guards: tuple[SizeGuard, ...]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Recompile:
 
 
 @dataclass(frozen=True)
-class Table:
+class TableReport:
     name: str
     rows: int
     width: int
@@ -71,7 +71,7 @@ class Explanation:
     graphs: tuple[Graph, ...]
     breaks: tuple[Break, ...]
     recompiles: tuple[Recompile, ...]
-    tables: tuple[Table, ...]
+    tables: tuple[TableReport, ...]
     fallbacks: tuple[Fallback, ...]
 
     def as_dict(self) -> dict[str, Any]:

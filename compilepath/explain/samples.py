@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compilepath import batches
-from compilepath.explain.calls import Arguments, Target
+from compilepath.explain.calls import CallArgs, CallTarget
 from compilepath.frontend.module_lookup import ModuleSpec
 
 
@@ -25,7 +25,7 @@ class FlatBags(NamedTuple):
 
 
 class Samples:
-    def __init__(self, target: Target, arguments: Arguments) -> None:
+    def __init__(self, target: CallTarget, arguments: CallArgs) -> None:
         self.named = {target.argument_name(position): value for position, value in enumerate(arguments)}
         has_torchrec = sys.modules.get("torchrec") is not None
         self.torchrec = importlib.import_module("compilepath.frontend.torchrec.resample") if has_torchrec else None

@@ -10,16 +10,18 @@ from torch import fx
 
 from compilepath._compat import observe
 from compilepath.embedding.ops.jagged import read_size
-from compilepath.explain.calls import Target
+from compilepath.explain.calls import CallTarget
 from compilepath.explain.places import locate, spell
-from compilepath.explain.report import Graph, Guard, Symbol
+from compilepath.explain.report import Graph, SizeGuard, Symbol
 
 _JAGGED = re.compile(r"(?P<owner>.*)\.(?P<field>values|weights|lengths|offsets)\(\)\.size\(0\)$")
 _ONE_KEY = re.compile(r".*\['(?P<key>[^']*)'\]\.lengths\(\)\.size\(0\)$")
 _SIZES = sympy.Interval(0, sympy.oo)
 
 
-def describe(graph: fx.GraphModule, target: Target, samples: int) -> tuple[tuple[Symbol, ...], tuple[Guard, ...]]:
+def describe(
+    graph: fx.GraphModule, target: CallTarget, samples: int
+) -> tuple[tuple[Symbol, ...], tuple[SizeGuard, ...]]:
     """While `graph` is being compiled."""
     facts = observe.size_facts()
     # Symbols that the trace found equal are one. One that it fixed keeps its name, for the guard that did so.
@@ -85,7 +87,7 @@ def renamed(text: str, graphs: Iterable[Graph]) -> str:
     return text
 
 
-def simplified(guards: Iterable[tuple[Any, str]]) -> tuple[Guard, ...]:
+def simplified(guards: Iterable[tuple[Any, str]]) -> tuple[SizeGuard, ...]:
     """Solves each guard on one size for that size, and leaves out those that others imply."""
     places: dict[Any, str] = {}
     for test, where in guards:
@@ -98,7 +100,7 @@ def simplified(guards: Iterable[tuple[Any, str]]) -> tuple[Guard, ...]:
         rivals = (other for other in allowed if other != test and other.free_symbols == test.free_symbols)
         return test in allowed and any((allowed[other] - allowed[test]).is_empty for other in rivals)
 
-    return tuple(Guard(_written(test), where) for test, where in places.items() if not is_implied(test))
+    return tuple(SizeGuard(_written(test), where) for test, where in places.items() if not is_implied(test))
 
 
 def _solutions(test: Any) -> Any:

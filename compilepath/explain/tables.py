@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_optimizers
-from compilepath.explain.report import Fallback, Table
+from compilepath.explain.report import Fallback, TableReport
 from compilepath.guard import Guard
 from compilepath.kernels.library import owner_if_handle
 from compilepath.optim import slots
@@ -71,7 +71,7 @@ class Routes:
         self._read: dict[int, dict[int, slots.Owner]] = {}
         self._obstacles: dict[str, None] = {}
 
-    def tables(self) -> Iterator[Table]:
+    def tables(self) -> Iterator[TableReport]:
         seen: set[tuple[int, int]] = set()
         for lookup in self._uses.lookups.values():
             tables, fbgemm = lookup.tables, getattr(lookup, "fbgemm_reason", "")
@@ -89,7 +89,7 @@ class Routes:
                 else:
                     detail = "rows in place, by the module's own optimizer"
                     detail += f"; FBGEMM's kernels serve it because {fbgemm}" if fbgemm else ""
-                    yield Table(name, table.rows, table.dim, kernel, "rows", detail)
+                    yield TableReport(name, table.rows, table.dim, kernel, "rows", detail)
         plain = [module for _, module in self._modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         sparse = {id(module.weight) for module in plain if module.sparse}
         held = [weight for module in plain for name, weight in module.named_parameters() if name == "weight"]
@@ -109,9 +109,9 @@ class Routes:
             reason = f"the forward pass, the backward pass and the optimizers are not one graph, because {obstacle}"
             yield Fallback("step", reason, "The result is still eager's. Remove that cause for the fastest route.")
 
-    def _table(self, name: str, rows: int, width: int, kernel: str, weight: Tensor, sparse: bool) -> Table:
-        def table(update: str, detail: str, *costs: int) -> Table:
-            return Table(name, rows, width, kernel, update, detail, *costs)
+    def _table(self, name: str, rows: int, width: int, kernel: str, weight: Tensor, sparse: bool) -> TableReport:
+        def table(update: str, detail: str, *costs: int) -> TableReport:
+            return TableReport(name, rows, width, kernel, update, detail, *costs)
 
         if not weight.requires_grad:
             return table("frozen", "none; it is frozen")

@@ -17,7 +17,7 @@ from compilepath._compat.export import load_package
 from compilepath._compat.modules import attached_optimizers
 from compilepath.compiler.gradients import loss_in
 from compilepath.explain import Explanation, explain
-from compilepath.explain.calls import Target, copied
+from compilepath.explain.calls import CallTarget, copied
 from compilepath.explain.dry_run import Optimizers, find_recompiles, observed
 from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
@@ -104,13 +104,13 @@ def assert_matches_eager(
             each.step()
         return output
 
-    def train(step: Callable[..., Any]) -> noise.Run:
+    def train(step: Callable[..., Any]) -> noise.TrainingRun:
         before, results = _training_state(target, optimizers), {}
         for number, (name, arguments) in enumerate(zip(case.names, case.calls)):
             torch.manual_seed(number)
             random.seed(number)
             results[f"the loss on {name}"] = loss_in(step(*copied(arguments))).detach().clone()  # type: ignore[union-attr]
-        return noise.Run(before, results | _training_state(target, optimizers))
+        return noise.TrainingRun(before, results | _training_state(target, optimizers))
 
     with restored(target.owner, optimizers), noise.Precision() as precision:
         expected = train(eager_step)
@@ -168,7 +168,7 @@ def assert_export_round_trips(
 
 class _Case:
     def __init__(self, model: Any, batches: Any, optimizer: Optimizers, loss_fn: LossFn, kernels: str) -> None:
-        self.target, self._kernels = Target(unwrap(model), loss_fn), kernels
+        self.target, self._kernels = CallTarget(unwrap(model), loss_fn), kernels
         self.optimizers = None if optimizer is None else listed(optimizer)
         self.calls = self.target.calls(batches)
         self.names = [f"batch {number}" for number in range(len(self.calls))]
@@ -199,7 +199,7 @@ def _evaluating(model: Any) -> Iterator[None]:
         yield
 
 
-def _training_state(target: Target, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+def _training_state(target: CallTarget, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     state = {repr(name): value for name, value in target.owner.state_dict().items()}
     for name, parameter in target.owner.named_parameters():
         for optimizer in (*optimizers, *attached_optimizers(parameter)):

@@ -8,7 +8,7 @@ import torch
 from compilepath import frontend
 from compilepath.compiler.gradients import loss_in
 from compilepath.errors import log
-from compilepath.explain.calls import Arguments, Target, copied
+from compilepath.explain.calls import CallArgs, CallTarget, copied
 from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
 from compilepath.export.replica import unwrap
@@ -16,19 +16,19 @@ from compilepath.testing.draw import Draw
 from compilepath.testing.redraw import redrawn
 
 
-def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | None = None) -> dict[str, Arguments]:
+def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | None = None) -> dict[str, CallArgs]:
     """By name, the arguments of calls: the example, one sample, more samples, empty features, no ids, long bags and
     other per-feature batch sizes, as far as the example has such parts.
 
     A batch on which the model fails in eager, or has no finite loss, is left out with a logged warning.
     """
-    target = Target(unwrap(model), loss_fn)
+    target = CallTarget(unwrap(model), loss_fn)
     if not target.is_one_batch(example):
         raise TypeError("example must be one batch, or a tuple with the arguments of one call")
     return derive(target, target.calls(example)[0])
 
 
-def derive(target: Target, arguments: Arguments) -> dict[str, Arguments]:
+def derive(target: CallTarget, arguments: CallArgs) -> dict[str, CallArgs]:
     frontend.install()
     example = Samples(target, arguments)
     if not (samples := example.count):
@@ -57,7 +57,7 @@ def derive(target: Target, arguments: Arguments) -> dict[str, Arguments]:
     return batches
 
 
-def _objection(target: Target, arguments: Arguments, was_finite: bool) -> str | None:
+def _objection(target: CallTarget, arguments: CallArgs, was_finite: bool) -> str | None:
     try:
         output = target.function(*copied(arguments))
     except Exception as error:

@@ -15,7 +15,7 @@ _NEGLIGIBLE = 1e-7
 _DEFAULT_RTOL, _DEFAULT_ATOL = 1e-3, 1e-4
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     """By name. What training creates, such as a loss or an optimizer's state, has no entry in `before`."""
 
     before: Mapping[str, Any]
@@ -82,12 +82,12 @@ class _Noise(NamedTuple):
 class Judge:
     """Compares floating-point results with `expected`. It allows for the noise in the jittered runs it has seen."""
 
-    def __init__(self, expected: Run, rtol: float | None, atol: float | None) -> None:
+    def __init__(self, expected: TrainingRun, rtol: float | None, atol: float | None) -> None:
         self._expected, self._judges_updates = expected, rtol is None and atol is None
         self.rtol, self.atol = _DEFAULT_RTOL if rtol is None else rtol, _DEFAULT_ATOL if atol is None else atol
         self._noise: dict[str, _Noise] = {}
 
-    def observe(self, jittered: Run, names: Iterable[str]) -> None:
+    def observe(self, jittered: TrainingRun, names: Iterable[str]) -> None:
         for name in names:
             if self.can_compare(name, jittered):
                 moved = (jittered.change(name) - self._expected.change(name)).abs().nan_to_num(0, 0).flatten()
@@ -96,11 +96,11 @@ class Judge:
     def _noise_of(self, name: str, like: Tensor) -> _Noise:
         return self._noise.get(name) or _Noise(torch.zeros_like(like), torch.zeros_like(like))
 
-    def can_compare(self, name: str, run: Run) -> bool:
+    def can_compare(self, name: str, run: TrainingRun) -> bool:
         ours, theirs = run.after.get(name), self._expected.after.get(name)
         return is_inexact(ours) and is_inexact(theirs) and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
-    def difference(self, name: str, actual: Run) -> str:
+    def difference(self, name: str, actual: TrainingRun) -> str:
         """Empty if rounding explains it."""
         ours, theirs = (_numbers(run.after[name]).flatten() for run in (actual, self._expected))
         finite = ours.isfinite() & theirs.isfinite()

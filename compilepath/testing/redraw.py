@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from compilepath import batches
-from compilepath.explain.calls import Arguments
+from compilepath.explain.calls import CallArgs
 from compilepath.explain.samples import FlatBags, Samples, flat_bags, labelled
 from compilepath.testing.draw import Draw
 
 
-def redrawn(example: Samples, draw: Draw) -> Arguments:
+def redrawn(example: Samples, draw: Draw) -> CallArgs:
     def redraw(value: Any) -> Any:
         if example.torchrec and example.torchrec.samples_in(value) is not None:
             return example.torchrec.redrawn(value, draw)

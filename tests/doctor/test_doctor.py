@@ -11,10 +11,10 @@ import torch
 from compilepath import doctor
 from compilepath.__main__ import main
 from compilepath.doctor import gpu_kernels, libraries, toolchain
-from compilepath.doctor.finding import Finding, Level
-from compilepath.doctor.stack import Stack, examine
+from compilepath.doctor.diagnosis import Diagnosis, Level
+from compilepath.doctor.stack import SoftwareStack, examine
 
-VALID = Stack("2.13.0+cpu", fbgemm_packages={"fbgemm-gpu-cpu": "1.8.0"}, fbgemm="1.8.0", torchrec="1.8.0")
+VALID = SoftwareStack("2.13.0+cpu", fbgemm_packages={"fbgemm-gpu-cpu": "1.8.0"}, fbgemm="1.8.0", torchrec="1.8.0")
 CUDA_BUILD = {"fbgemm_packages": {"fbgemm-gpu": "1.8.0"}, "fbgemm_for_cuda": True}
 ON_GPU = {"torch_cuda": "13.0", "has_driver": True, "gpus": ("H100",), "triton": "3.7.0"}
 BROKEN = {"import_errors": {"fbgemm_gpu": "OSError: no"}}
@@ -79,7 +79,7 @@ def test_this_installation_is_sound(capsys):
 def test_the_table_kernels_are_tried_on_each_model_of_gpu(monkeypatch, capsys):
     stack = replace(VALID, **CUDA_BUILD | ON_GPU | {"gpus": ("H100", "H100", "A100")})
     monkeypatch.setattr(doctor, "examine", lambda: stack)
-    monkeypatch.setattr(gpu_kernels, "examine_device", lambda *gpu: Finding(Level.PROBLEM, "Triton", str(gpu[1])))
+    monkeypatch.setattr(gpu_kernels, "examine_device", lambda *gpu: Diagnosis(Level.PROBLEM, "Triton", str(gpu[1])))
     assert main(["doctor"]) == 1
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines() if "cuda:" in line] == [
         "cuda:0",
@@ -119,7 +119,7 @@ def test_a_library_that_kills_its_process_is_survived(install_fbgemm):
 
 
 def test_the_demo_asks_for_fbgemm(monkeypatch):
-    monkeypatch.setattr(doctor, "examine", lambda: Stack("2.13.0"))
+    monkeypatch.setattr(doctor, "examine", lambda: SoftwareStack("2.13.0"))
     (obstacle,) = doctor.obstacles_to_demo()
     assert "fbgemm-gpu-cpu==1.8.*" in str(obstacle)
 

@@ -9,7 +9,7 @@ from twins import CLOSE, ROWS, Twins, plain_batch
 
 from compilepath import SlowPathWarning
 from compilepath.doctor import gpu_kernels
-from compilepath.doctor.finding import Level
+from compilepath.doctor.diagnosis import Level
 from compilepath.embedding.launch.triton import checked, launch, trial, tuning
 from compilepath.kernels.triton.tiles import candidates, untuned
 from compilepath.kernels.variant import Action, Pooling, Variant

@@ -14,8 +14,8 @@ pytest.importorskip("torchrec")
 import sharded_jobs
 from support import batch
 
-from compilepath.distributed.port import Port
-from compilepath.distributed.sender import Sender
+from compilepath.distributed.collection import ShardedCollection
+from compilepath.distributed.input_dist import InputDist
 
 
 def test_every_tensor_of_a_batch_is_found_and_copied():
@@ -81,7 +81,7 @@ class Ledger:
                 self.handed_over.add((stage, maker, current()))
                 for rule, kept in (("wait", self._follows), ("record_stream", self._recorded)):
                     if memory not in kept[current()]:
-                        self.error_flags.append(f"{stage}: no {rule} for a tensor of shape {tuple(tensor.shape)}")
+                        self.faults.append(f"{stage}: no {rule} for a tensor of shape {tuple(tensor.shape)}")
 
     def _on_device(self, value):
         return [tensor for tensor in batches.find(value) if tensor.is_cuda and tensor.numel()]
@@ -94,8 +94,10 @@ def test_each_stream_waits_for_what_it_reads_and_keeps_its_memory(one_rank, monk
     pair.pipeline.progress(loader)
     ledger = Ledger(monkeypatch)
     ledger.after(streams, "_map_parts", lambda moved, *_: ledger.made(moved))
-    ledger.after(Sender, "pack", lambda sent, _, order, raw, pads: (ledger.read(raw, "ids"), ledger.made(sent)))
-    ledger.after(Port, "inputs", lambda inputs, _, sent, received: ledger.read((sent, received), "unpacking"))
+    ledger.after(InputDist, "pack", lambda sent, _, order, raw, pads: (ledger.read(raw, "ids"), ledger.made(sent)))
+    ledger.after(
+        ShardedCollection, "inputs", lambda inputs, _, sent, received: ledger.read((sent, received), "unpacking")
+    )
     ledger.after(Routes, "train", lambda output, _, args, kwargs: ledger.read(args, "step"))
     for _ in range(4):
         pair.pipeline.progress(loader)

@@ -11,7 +11,7 @@ def order_exchanges(graph: fx.Graph) -> None:
     It waits for every collective that starts before it. torch 2.14 has by now put each wait off until its first use.
     """
     waits = [node for node in graph.nodes if _name(node) == "_c10d_functional::wait_tensor"]
-    for exchange in [node for node in graph.nodes if _name(node) == "compilepath::exchange_ids"]:
+    for exchange in [node for node in graph.nodes if _name(node) == "compilepath::input_dist"]:
         started = [wait for wait in waits if wait.all_input_nodes[0] < exchange]
         for wait in started:
             if wait > exchange:

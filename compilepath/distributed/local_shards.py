@@ -1,4 +1,4 @@
-"""The side of an id exchange that has the tables: turns the messages into a graph's inputs."""
+"""The receiving side of an input dist: turns the messages into a graph's inputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compilepath.distributed.placement import Group, Piece, Placement, fbgemm_module
-from compilepath.distributed.sender import Message
-from compilepath.distributed.spans import carrier, firsts, join, positions, repeat, upload
+from compilepath.distributed.input_dist import Message
+from compilepath.distributed.placement import FeatureShard, Placement, TableGroup, fbgemm_module
+from compilepath.distributed.spans import carrier, join, offsets_of, positions, repeat, upload
 from compilepath.embedding.ops.jagged import exclusive_sums
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
@@ -50,16 +50,16 @@ class _NoShard(ModuleLookup):
         return TableSet(layout, [self._weight], self.kernels_on([self._weight]), (), lambda *_: None)
 
 
-class Holder:
-    """This rank's shards of one collection, or its replicated tables.
+class LocalShards:
+    """This rank's shards of one collection, or its data-parallel tables.
 
     Bags stay in the order they came in, rank after rank, so that one module's result is ready to be sent back.
     """
 
     def __init__(self, module: Any, placement: Placement, replicated: bool, choice: str, device: torch.device) -> None:
-        self.prefix = "kept" if replicated else "held"
-        self._groups: Sequence[Group] = placement.replicated_groups if replicated else placement.groups
-        pieces: Sequence[Piece] = placement.replicated if replicated else placement.pieces[module._env.rank]
+        self.prefix = "dp" if replicated else "mp"
+        self._groups: Sequence[TableGroup] = placement.replicated_groups if replicated else placement.groups
+        pieces: Sequence[FeatureShard] = placement.replicated if replicated else placement.pieces[module._env.rank]
         self._pooled, self._unit, self._device = placement.pooled, placement.unit, device
         self._units = np.array([piece.dim // self._unit for piece in pieces], dtype=np.int64)
         self._bounds = np.cumsum([0, *(group.pieces for group in self._groups)]).tolist()
@@ -78,9 +78,9 @@ class Holder:
     def obstacle(self) -> str:
         return next(filter(None, (ModuleSpec(*lookup.spec).obstacle for lookup in self.lookups)), "")
 
-    def form(self, flat: bool) -> tuple[Any, ...]:
+    def spec(self, flat: bool) -> tuple[Any, ...]:
         """For each lookup: its place and number of pieces, whether FBGEMM's kernels serve it, and if it trains."""
-        groups = self._groups or [Group(0, 0, 0, ())]
+        groups = self._groups or [TableGroup(0, 0, 0, ())]
         return tuple(
             (*group[:3], _uses_fbgemm(lookup), ModuleSpec(*lookup.spec).trainable)
             for group, lookup in zip(groups, self.flat_lookups if flat else self.lookups)
@@ -105,16 +105,16 @@ class Holder:
 
         # Where each piece's first row lands among all the groups' results, and how far apart its rows are.
         begins, strides, total = np.zeros_like(rows), self._units.copy(), 0
-        sizes, first_rows = rows * self._units, firsts(rows)
+        sizes, first_rows = rows * self._units, offsets_of(rows)
         for index, own in enumerate(map(slice, self._bounds, self._bounds[1:])):
             if by_fbgemm[index]:
-                runs = [each[:, own].T.ravel() for each in (firsts(id_counts), id_counts)]
+                runs = [each[:, own].T.ravel() for each in (offsets_of(id_counts), id_counts)]
                 inputs[f"ids_{index}"] = join(ids, *runs)
                 inputs[f"weights_{index}"] = None if weights is None else join(weights, *runs)
                 lay_out = self._padded if self._pooled else self._one_bag_each
                 inputs[f"offsets_{index}"], places, strides[own], size = lay_out(lengths, first_rows, rows, own)
             else:
-                places, size = firsts(sizes[:, own]), int(sizes[:, own].sum())
+                places, size = offsets_of(sizes[:, own]), int(sizes[:, own].sum())
                 extents = np.stack([first_rows[:, own], rows[:, own], places * self._unit], axis=2)
                 inputs[f"extents_{index}"], inputs[f"rows_{index}"] = (
                     upload(extents.reshape(-1, 3), device),
@@ -134,12 +134,12 @@ class Holder:
         padded = lengths.new_zeros(len(units) * batch)
         targets = positions((before + batch * np.arange(len(units))).ravel(), bags.ravel(), self._device)
         padded[targets] = join(lengths, first_bags.ravel(), bags.ravel())
-        return exclusive_sums(padded), before * dim + firsts(units), dim, batch * dim
+        return exclusive_sums(padded), before * dim + offsets_of(units), dim, batch * dim
 
     def _one_bag_each(self, lengths: Any, first_ids: np.ndarray, counts: np.ndarray, own: slice) -> tuple[Any, ...]:
         counts, units = counts[:, own], self._units[own]
         offsets = upload(np.concatenate([[0], counts.sum(0).cumsum()]), self._device)
-        return offsets, firsts(counts.T).T * units, units, int((counts * units).sum())
+        return offsets, offsets_of(counts.T).T * units, units, int((counts * units).sum())
 
     def _order(self, begins: np.ndarray, strides: np.ndarray, sizes: np.ndarray) -> Tensor:
         """The rows of the groups' results, as they are sent."""

@@ -7,10 +7,10 @@ from torch import nn
 
 
 class Lost(Exception):
-    """The arguments are not laid out as the steps expect."""
+    """The arguments are not laid out as the sources expect."""
 
 
-class Result(NamedTuple):
+class Preprocessed(NamedTuple):
     """One call of a preprocessing module, made ahead of the graph."""
 
     module: nn.Module
@@ -19,24 +19,24 @@ class Result(NamedTuple):
     value: Any
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: dict["Preprocess", Result]
+    results: dict["Preprocess", Preprocessed]
 
 
-class Step:
-    """Its text is the same on every rank that found the same steps."""
+class Source:
+    """Its text is the same on every rank that found the same sources."""
 
-    def follow(self, call: Call) -> Any:
+    def follow(self, call: ModelCall) -> Any:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Arguments(Step):
+class CallArguments(Source):
     kind: str  # "args" or "kwargs"
 
-    def follow(self, call: Call) -> Any:
+    def follow(self, call: ModelCall) -> Any:
         return getattr(call, self.kind)
 
     def __str__(self) -> str:
@@ -44,14 +44,14 @@ class Arguments(Step):
 
 
 @dataclass(frozen=True)
-class Member(Step):
+class Member(Source):
     """An attribute, an index or a key."""
 
-    owner: Step
+    owner: Source
     key: Any
     is_attribute: bool
 
-    def follow(self, call: Call) -> Any:
+    def follow(self, call: ModelCall) -> Any:
         owner = self.owner.follow(call)
         try:
             return getattr(owner, self.key) if self.is_attribute else owner[self.key]
@@ -63,10 +63,10 @@ class Member(Step):
 
 
 @dataclass(frozen=True)
-class Constant(Step):
+class Constant(Source):
     value: Any
 
-    def follow(self, call: Call) -> Any:
+    def follow(self, call: ModelCall) -> Any:
         return self.value
 
     def __str__(self) -> str:
@@ -74,33 +74,33 @@ class Constant(Step):
 
 
 @dataclass(frozen=True)
-class Container(Step):
+class Container(Source):
     """A list, tuple or dict that the model builds."""
 
     kind: type
-    items: dict[Any, Step]
+    items: dict[Any, Source]
 
-    def follow(self, call: Call) -> Any:
-        values = {key: step.follow(call) for key, step in self.items.items()}
+    def follow(self, call: ModelCall) -> Any:
+        values = {key: source.follow(call) for key, source in self.items.items()}
         return values if self.kind is dict else self.kind(values.values())
 
     def __str__(self) -> str:
-        items = (f"{key!r}: {step}" if self.kind is dict else str(step) for key, step in self.items.items())
+        items = (f"{key!r}: {source}" if self.kind is dict else str(source) for key, source in self.items.items())
         return f"{self.kind.__name__}({', '.join(items)})"
 
 
 @dataclass(eq=False)
-class Preprocess(Step):
+class Preprocess(Source):
     name: str
     module: nn.Module = field(repr=False)
-    args: Step
-    kwargs: Step
+    args: Source
+    kwargs: Source
 
-    def follow(self, call: Call) -> Any:
+    def follow(self, call: ModelCall) -> Any:
         if self not in call.results:
             args, kwargs = self.args.follow(call), self.kwargs.follow(call)
             # Not `module(...)`: its hooks run in the graph, around this result.
-            call.results[self] = Result(self.module, args, kwargs, self.module.forward(*args, **kwargs))
+            call.results[self] = Preprocessed(self.module, args, kwargs, self.module.forward(*args, **kwargs))
         return call.results[self].value
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""The id exchange for one call of a sharded model."""
+"""The input dists of all sharded collections, for one call of the model."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -10,15 +10,15 @@ from torchrec import KeyedJaggedTensor
 
 from compilepath._compat import shapes
 from compilepath.distributed import streams
-from compilepath.distributed.finder import Found, Site
+from compilepath.distributed.all_to_all import Failure, IdsAllToAll, Ranks, Status
+from compilepath.distributed.finder import CallSite, FoundInputs
 from compilepath.distributed.preprocessed import install_results
-from compilepath.distributed.steps import Call, Lost
-from compilepath.distributed.transfer import Failure, Ranks, Status, Transfer
+from compilepath.distributed.sources import Lost, ModelCall
 from compilepath.errors import InvalidBatchError
 from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 
-class Model(Protocol):
+class DistributedModel(Protocol):
     ranks: Ranks
     stream: streams.SideStream
 
@@ -26,21 +26,21 @@ class Model(Protocol):
 
     def pads(self) -> bool: ...
 
-    def known_inputs(self, forward: Callable[..., Any]) -> Found | None: ...
+    def known_inputs(self, forward: Callable[..., Any]) -> FoundInputs | None: ...
 
-    def find_inputs(self, forward: Callable[..., Any], call: Call) -> Found: ...
+    def find_inputs(self, forward: Callable[..., Any], call: ModelCall) -> FoundInputs: ...
 
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None: ...
 
     def note_failure(self, error: BaseException) -> None: ...
 
 
-class CallExchange:
+class SparseDataDist:
     """Runs on a side stream. The host reads the sizes from there, and so never waits for the running step."""
 
     def __init__(
         self,
-        model: Model,
+        model: DistributedModel,
         forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -53,7 +53,7 @@ class CallExchange:
 
     def _begin(self, again: bool) -> None:
         model, ready = self._model, self._arrived
-        self._call, self._mode = Call(*self.arguments, {}), model.mode()
+        self._call, self._mode = ModelCall(*self.arguments, {}), model.mode()
         found = None if again else model.known_inputs(self._forward)
         if found is None:  # the search runs the model, so it belongs on the stream that trains it
             streams.receive(self.arguments, ready, self._device)
@@ -63,7 +63,7 @@ class CallExchange:
             self._send_sizes(found)
             self._sent = streams.mark(self._device)
 
-    def _send_sizes(self, found: Found) -> None:
+    def _send_sizes(self, found: FoundInputs) -> None:
         model, call = self._model, self._call
         self._sites, checks, error = found
         self._features: list[Any] = []
@@ -71,31 +71,31 @@ class CallExchange:
         try:
             with torch.no_grad():
                 for site in self._sites if error is None else ():
-                    features = site.step.follow(call)  # type: ignore[union-attr]
+                    features = site.source.follow(call)  # type: ignore[union-attr]
                     if not isinstance(features, KeyedJaggedTensor):
-                        raise Lost(f"{site.step} is a {type(features).__name__}, not a KeyedJaggedTensor")
+                        raise Lost(f"{site.source} is a {type(features).__name__}, not a KeyedJaggedTensor")
                     self._features.append(features)
-                    raw = raw_bags(features, site.port.placement.layout.weighted)
-                    outgoing.append(site.port.sender.pack(key_order(features), raw, model.pads()))
-                for check, step in checks:
+                    raw = raw_bags(features, site.collection.placement.layout.weighted)
+                    outgoing.append(site.collection.input_dist.pack(key_order(features), raw, model.pads()))
+                for check, source in checks:
                     with suppress(Lost):
-                        check(step.follow(call))
+                        check(source.follow(call))
         except Lost as lost:
             failure = Failure(Status.LOST, InvalidBatchError(*lost.args))
         except Exception as other:  # it reaches the caller in this batch's turn, and the other ranks hear of it
             failure = Failure(Status.BAD, other)
-        self._transfer = Transfer(model.ranks, [site.port for site in self._sites], outgoing, failure)
+        self._all_to_all = IdsAllToAll(model.ranks, [site.collection for site in self._sites], outgoing, failure)
 
     def advance(self) -> None:
         with self._model.stream.current():
-            self._transfer.advance()
+            self._all_to_all.advance()
             self._sent = streams.mark(self._device)
 
     def _receive(self) -> None:
         """Hands all that the graph will read to the current stream."""
         if self._sent is not None:
             results = [each.value for each in self._call.results.values()]
-            streams.receive((self.arguments, self._transfer.tensors(), results), self._sent, self._device)
+            streams.receive((self.arguments, self._all_to_all.tensors(), results), self._sent, self._device)
 
     def __enter__(self) -> None:
         with ExitStack() as undo:
@@ -103,14 +103,14 @@ class CallExchange:
             if self._mode != self._model.mode():
                 self._begin(again=False)  # the model may read other inputs in this mode
             self.advance()
-            if self._transfer.is_lost_everywhere():
+            if self._all_to_all.is_lost_everywhere():
                 self._begin(again=True)
                 self.advance()
             self._receive()
-            for site, features, inputs in zip(self._sites, self._features, self._transfer.finish()):
+            for site, features, inputs in zip(self._sites, self._features, self._all_to_all.finish()):
                 shapes.mark_dynamic((tensor, 0) for name, tensor in inputs.items() if _varies(name, site))
-                vars(features)[site.port.attribute] = SimpleNamespace(**inputs)
-                undo.callback(vars(features).pop, site.port.attribute, None)
+                vars(features)[site.collection.attribute] = SimpleNamespace(**inputs)
+                undo.callback(vars(features).pop, site.collection.attribute, None)
             install_results(self._call.results.values(), undo)
             self._undo = undo.pop_all()
 
@@ -120,5 +120,5 @@ class CallExchange:
             self._model.note_failure(error)
 
 
-def _varies(name: str, site: Site) -> bool:
-    return "_extents_" not in name and (site.port.placement.pooled or "_offsets_" not in name)
+def _varies(name: str, site: CallSite) -> bool:
+    return "_extents_" not in name and (site.collection.placement.pooled or "_offsets_" not in name)

@@ -1,4 +1,4 @@
-"""Carries ids between ranks in two collectives: their numbers and a verdict on the batch first, then the ids."""
+"""Carries ids between ranks in two collectives: their counts and the batch's status first, then the ids."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from compilepath.distributed.port import Port
-from compilepath.distributed.sender import Message, Outgoing
+from compilepath.distributed.collection import ShardedCollection
+from compilepath.distributed.input_dist import Message, Outgoing
 from compilepath.distributed.spans import upload
 from compilepath.errors import InvalidBatchError
 
@@ -49,14 +49,18 @@ def raise_everywhere(ranks: Ranks, error: Exception | None) -> None:
     raise InvalidBatchError(f"on rank {rank}, {texts[rank]}")
 
 
-class Transfer:
+class IdsAllToAll:
     """The ids for some calls of sharded collections. With a `failure`, this rank only tells the others."""
 
     def __init__(
-        self, ranks: Ranks, ports: Sequence[Port], outgoing: Sequence[Outgoing], failure: Failure | None
+        self,
+        ranks: Ranks,
+        collections: Sequence[ShardedCollection],
+        outgoing: Sequence[Outgoing],
+        failure: Failure | None,
     ) -> None:
-        self._ranks, self._ports, self._outgoing, self._failure = ranks, ports, outgoing, failure
-        self._widths = [max(map(len, port.placement.pieces)) for port in ports]
+        self._ranks, self._collections, self._outgoing, self._failure = ranks, collections, outgoing, failure
+        self._widths = [max(map(len, collection.placement.pieces)) for collection in collections]
         self._statuses: list[int] | None = None
         self._work: Any = None
         self._alone = ranks.size == 1
@@ -87,12 +91,16 @@ class Transfer:
             return
         ranks, at = self._ranks, 1
         self._counts = []
-        for port, dim in zip(self._ports, self._widths):
-            self._counts.append(header[:, :, at : at + len(port.placement.pieces[ranks.own])])
+        for collection, dim in zip(self._collections, self._widths):
+            self._counts.append(header[:, :, at : at + len(collection.placement.pieces[ranks.own])])
             at += dim
         # In words of 4 bytes: for each rank and call, its lengths, ids and weights.
         self._words = np.stack(
-            [counts.sum(2)[:, [0, 1, 1]] * _words_each(port) for port, counts in zip(self._ports, self._counts)], axis=1
+            [
+                counts.sum(2)[:, [0, 1, 1]] * _words_each(collection)
+                for collection, counts in zip(self._collections, self._counts)
+            ],
+            axis=1,
         )
         parts = [
             [part.view(torch.int32) for each in self._outgoing for field in each.messages[rank][1:] for part in field]
@@ -113,32 +121,43 @@ class Transfer:
         if any(self._statuses or ()):
             raise_everywhere(self._ranks, None if self._failure is None else self._failure.error)
         if self._work is None:
-            return [port.inputs(each, each.messages) for port, each in zip(self._ports, self._outgoing)]
+            return [
+                collection.inputs(each, each.messages) for collection, each in zip(self._collections, self._outgoing)
+            ]
         self._work.wait()
         parts = iter(self._received.split_with_sizes(self._words.ravel().tolist()))
         by_rank = [
-            [_message(port, counts[rank], parts) for port, counts in zip(self._ports, self._counts)]
+            [_message(collection, counts[rank], parts) for collection, counts in zip(self._collections, self._counts)]
             for rank in range(self._ranks.size)
         ]
-        return [port.inputs(each, messages) for port, each, messages in zip(self._ports, self._outgoing, zip(*by_rank))]
+        return [
+            collection.inputs(each, messages)
+            for collection, each, messages in zip(self._collections, self._outgoing, zip(*by_rank))
+        ]
 
     def tensors(self) -> list[Tensor]:
         """Those made so far that `finish` or the graph will read."""
-        kept = [
-            part for each in self._outgoing for m in (*each.messages, each.kept) for field in m[1:] for part in field
+        data_parallel = [
+            part
+            for each in self._outgoing
+            for m in (*each.messages, each.data_parallel)
+            for field in m[1:]
+            for part in field
         ]
         inputs = [tensor for each in self._outgoing for tensor in each.inputs.values()]
-        return [*kept, *inputs, *([] if self._alone else [self._sent, self._received])]
+        return [*data_parallel, *inputs, *([] if self._alone else [self._sent, self._received])]
 
 
-def _words_each(port: Port) -> list[int]:
-    words = port.sender.id_type.itemsize // 4
-    return [words, words, int(port.placement.layout.weighted)]
+def _words_each(collection: ShardedCollection) -> list[int]:
+    words = collection.input_dist.id_type.itemsize // 4
+    return [words, words, int(collection.placement.layout.weighted)]
 
 
-def _message(port: Port, counts: np.ndarray, parts: Any) -> Message:
+def _message(collection: ShardedCollection, counts: np.ndarray, parts: Any) -> Message:
     lengths, ids, weights = next(parts), next(parts), next(parts)
-    if port.sender.id_type != torch.int32:
-        lengths, ids = (each.clone().view(port.sender.id_type) for each in (lengths, ids))  # the copy aligns them
-    weighted = port.placement.layout.weighted
-    return Message(counts, [lengths] * port.placement.pooled, [ids], [weights.view(torch.float32)] * weighted)
+    if collection.input_dist.id_type != torch.int32:
+        lengths, ids = (
+            each.clone().view(collection.input_dist.id_type) for each in (lengths, ids)
+        )  # the copy aligns them
+    weighted = collection.placement.layout.weighted
+    return Message(counts, [lengths] * collection.placement.pooled, [ids], [weights.view(torch.float32)] * weighted)

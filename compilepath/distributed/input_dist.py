@@ -1,4 +1,4 @@
-"""The side of an id exchange that has the batch: what each rank is sent, and where its answers belong."""
+"""The sending side of an input dist: what each rank is sent, and where its answers belong."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from compilepath.distributed.bag_capacities import BagCapacities
-from compilepath.distributed.placement import Piece, Placement
-from compilepath.distributed.spans import carrier, firsts, join, positions, upload
+from compilepath.distributed.placement import FeatureShard, Placement
+from compilepath.distributed.spans import carrier, join, offsets_of, positions, upload
 from compilepath.embedding import error_flags
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.checks import bag_counts, check_structure
@@ -29,7 +29,7 @@ class Message(NamedTuple):
 
 class Outgoing(NamedTuple):
     messages: list[Message]  # for each rank
-    kept: Message  # for the replicated tables
+    data_parallel: Message  # for the replicated tables
     inputs: dict[str, Tensor]  # of the graph
 
 
@@ -62,7 +62,7 @@ def _column(pieces: Any, field: str) -> np.ndarray:
     return np.array([getattr(piece, field) for piece in pieces], dtype=np.int64)
 
 
-class Sender:
+class InputDist:
     """Ranks answer piece after piece, in rows of `unit` numbers. The replicated tables' rows follow the last rank's."""
 
     def __init__(self, placement: Placement, kernels: Kernels, device: torch.device) -> None:
@@ -91,7 +91,7 @@ class Sender:
         tensors = [torch.tensor(each, dtype=self.id_type, device=self._device) for each in (blocks, *bounds)]
         return tensors[0], None if even else tensors[1:]
 
-    def _map_columns(self, pieces: list[Piece], unit: int) -> None:
+    def _map_columns(self, pieces: list[FeatureShard], unit: int) -> None:
         """For each `unit` columns of the output: the piece that they come from, and their place in its rows.
 
         The columns of row-wise bags appear once for each rank, and the graph sums them.
@@ -117,7 +117,7 @@ class Sender:
         self._means = upload(means, self._device) if means.any() else None
         # What the graph needs: where the summed columns begin and how many they are, in units, and whether to divide.
         self.summed = (first_split // unit, len(self._summed), self._means is not None)
-        self.picks_width = len(self._sources) // (1 if self._placement.pooled else len(layout.features))
+        self.gather_width = len(self._sources) // (1 if self._placement.pooled else len(layout.features))
 
     def pack(self, order: KeyOrder, raw: RawBags, pads: bool = False) -> Outgoing:
         """Raises `InvalidBatchError`. The result shares no memory with the batch.
@@ -145,13 +145,15 @@ class Sender:
                 for parts, part in zip(column, more):
                     parts.append(part)
         bounds = self._bounds.tolist()
-        *messages, kept = (Message(counts[:, a:b], *parts) for a, b, *parts in zip(bounds, bounds[1:], *columns))
+        *messages, data_parallel = (
+            Message(counts[:, a:b], *parts) for a, b, *parts in zip(bounds, bounds[1:], *columns)
+        )
 
         ends = np.concatenate([[0], (counts[0 if pooled else 1] * self._units).cumsum()])
         inputs = self._place_bags(batch, ends) if pooled else self._place_ids(batch, ends, counts[1], moves)
         for rank, size in enumerate(np.diff(ends[self._bounds[:-1]]).tolist()):
             inputs[f"from_{rank}"] = carrier(size)
-        return Outgoing(messages, kept, inputs)
+        return Outgoing(messages, data_parallel, inputs)
 
     def _check(self, order: KeyOrder, raw: RawBags) -> _Checked:
         raw, samples, offsets, extents = check_batch(self._tables, order, raw)
@@ -163,8 +165,8 @@ class Sender:
     def _padded(self, batch: _Checked) -> _Checked:
         bags, given = self._capacities.holding(batch.bags, batch.samples), batch.raw.lengths
         lengths = given.new_zeros(int(bags.sum()))
-        lengths[positions(firsts(bags), batch.bags, self._device)] = join(given, batch.first_bags, batch.bags)
-        return batch._replace(raw=batch.raw._replace(lengths=lengths), first_bags=firsts(bags), bags=bags)
+        lengths[positions(offsets_of(bags), batch.bags, self._device)] = join(given, batch.first_bags, batch.bags)
+        return batch._replace(raw=batch.raw._replace(lengths=lengths), first_bags=offsets_of(bags), bags=bags)
 
     def _deal(self, tensor: Tensor | None, begins: np.ndarray, sizes: np.ndarray) -> list[list[Tensor]]:
         if tensor is None:
@@ -206,7 +208,7 @@ class Sender:
 
     def _place_bags(self, batch: _Checked, begins: np.ndarray) -> dict[str, Tensor]:
         first_rows = upload(begins[self._sources] + self._within, self._device)
-        inputs = {"picks": torch.addcmul(first_rows, self._bags_of_samples(batch, self._owners), self._steps)}
+        inputs = {"gather_index": torch.addcmul(first_rows, self._bags_of_samples(batch, self._owners), self._steps)}
         if self._means is not None:
             bags = self._bags_of_samples(batch, self._summed) + upload(batch.first_bags[self._summed], self._device)
             inputs["divisors"] = torch.where(self._means, batch.raw.lengths[bags].clamp(min=1), 1).float()
@@ -215,7 +217,7 @@ class Sender:
     def _place_ids(
         self, batch: _Checked, begins: np.ndarray, id_counts: np.ndarray, moves: Tensor | None
     ) -> dict[str, Tensor]:
-        device, raw, units = self._device, batch.raw, self.picks_width
+        device, raw, units = self._device, batch.raw, self.gather_width
         everything = np.arange(len(batch.bags))
         bags = self._bags_of_samples(batch, everything) + upload(batch.first_bags, device)
         lengths = raw.lengths[bags].long()
@@ -230,9 +232,9 @@ class Sender:
                 shifts = batch.offsets[bags[:, feature]] - first - (own.cumsum(0) - own)
                 at = at + shifts.repeat_interleave(own, output_size=total)
             if feature in moved:
-                inputs[f"picks_{feature}"] = moved[feature][at, None] + torch.arange(units, device=device)
+                inputs[f"gather_index_{feature}"] = moved[feature][at, None] + torch.arange(units, device=device)
             else:
-                inputs[f"picks_{feature}"] = torch.addcmul(first_rows[columns], at[:, None], steps[columns])
+                inputs[f"gather_index_{feature}"] = torch.addcmul(first_rows[columns], at[:, None], steps[columns])
             inputs[f"ids_{feature}"] = raw.ids[first + at].long()
         return inputs
 
@@ -241,7 +243,7 @@ class Sender:
     ) -> dict[int, Tensor]:
         """For each row-wise feature, the row at which each id's answer begins."""
         totals = id_counts[self._is_split].reshape(self._ranks, -1).sum(1)
-        shifts = begins[:-1][self._is_split][:: len(self._split)] - firsts(totals) * self.picks_width
+        shifts = begins[:-1][self._is_split][:: len(self._split)] - offsets_of(totals) * self.gather_width
         ranks = torch.bucketize(moves, upload(totals.cumsum(), self._device), right=True)
-        rows = moves * self.picks_width + upload(shifts, self._device)[ranks]
+        rows = moves * self.gather_width + upload(shifts, self._device)[ranks]
         return dict(zip(self._split.tolist(), rows.split_with_sizes(batch.id_counts[self._split].tolist())))

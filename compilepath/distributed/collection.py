@@ -1,4 +1,4 @@
-"""One sharded collection, as exchanges and graphs see it."""
+"""One sharded collection, as input dists and graphs see it."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torchrec.distributed.comm_ops import get_gradient_division
 
 from compilepath._compat.tracing import untraced
-from compilepath.distributed.holder import Holder
+from compilepath.distributed.input_dist import InputDist, Message, Outgoing
+from compilepath.distributed.local_shards import LocalShards
 from compilepath.distributed.placement import read_placement
-from compilepath.distributed.sender import Message, Outgoing, Sender
 from compilepath.embedding.launch.select import kernels_for
 from compilepath.frontend.module_lookup import Unfusable
 
-_UNMANAGED = "only compile(model), compile_step and the pipeline exchange ids, when given the DistributedModelParallel"
+_UNMANAGED = "only compile(model), compile_step and the pipeline send ids, when given the DistributedModelParallel"
 
 
-class PortForm(NamedTuple):
+class CollectionSpec(NamedTuple):
     """All that a graph depends on. It is guarded as a plain tuple."""
 
     obstacle: str = ""
@@ -29,7 +29,7 @@ class PortForm(NamedTuple):
     dims: tuple[int, ...] = ()
     first_key: str = ""
     unit: int = 0
-    picks_width: int = 0
+    gather_width: int = 0
     summed: tuple[Any, ...] = ()
     dtype: torch.dtype = torch.float32
     id_type: torch.dtype = torch.int64
@@ -38,12 +38,12 @@ class PortForm(NamedTuple):
     group: str = ""
     ranks: int = 1
     gradient_divisor: int = 1
-    held: tuple[Any, ...] = ()  # `Holder.form`s; empty if no table is of that kind
-    kept: tuple[Any, ...] = ()
+    model_parallel: tuple[Any, ...] = ()  # `LocalShards.spec`s; empty if no table is of that kind
+    data_parallel: tuple[Any, ...] = ()
 
 
-class Port:
-    by_number: ClassVar["WeakValueDictionary[int, Port]"] = WeakValueDictionary()
+class ShardedCollection:
+    by_number: ClassVar["WeakValueDictionary[int, ShardedCollection]"] = WeakValueDictionary()
     _numbers = itertools.count()
 
     def __init__(self, module: Any, choice: str) -> None:
@@ -54,7 +54,7 @@ class Port:
         self._lookups = list(getattr(module, "_lookups", ()))
         # Set for the length of a call, by whatever averages the replicated gradients of that call.
         self.managed, self.under_ddp = False, False
-        self.holders: dict[str, Holder] = {}
+        self.local_shards: dict[str, LocalShards] = {}
         try:
             self._read(module, choice)
         except Unfusable as obstacle:
@@ -73,65 +73,73 @@ class Port:
         kernels = kernels_for(choice, self.device)
         if kernels is None:
             raise Unfusable(f"kernels={choice!r} serves no tables on {self.device}")
-        self.sender = Sender(placement, kernels, self.device)
+        self.input_dist = InputDist(placement, kernels, self.device)
         for replicated, present in ((False, any(placement.pieces)), (True, placement.replicated)):
             if present:
-                holder = Holder(module, placement, replicated, choice, self.device)
-                self.holders[holder.prefix] = holder
-                if obstacle := holder.obstacle():
+                shards = LocalShards(module, placement, replicated, choice, self.device)
+                self.local_shards[shards.prefix] = shards
+                if obstacle := shards.obstacle():
                     raise Unfusable(f"a shard's {obstacle}")
-        self._fixed = PortForm(
+        self._fixed = CollectionSpec(
             *("", self.number, placement.pooled, placement.names, placement.dims, placement.layout.features[0].key),
-            *(placement.unit, self.sender.picks_width, self.sender.summed, placement.dtype, self.sender.id_type),
+            *(
+                placement.unit,
+                self.input_dist.gather_width,
+                self.input_dist.summed,
+                placement.dtype,
+                self.input_dist.id_type,
+            ),
             *(placement.layout.weighted, self.need_indices),
             *("" if self.ranks == 1 else self.group.group_name, self.ranks),
         )[:-3]
 
     @property
     @untraced
-    def form(self) -> tuple[Any, ...]:
+    def spec(self) -> tuple[Any, ...]:
         if self.obstacle or not self.managed:
-            return tuple(PortForm(f"{self.name} runs TorchRec's own forward, because {self.obstacle or _UNMANAGED}"))
-        holders = (self.holders.get(prefix) for prefix in ("held", "kept"))
+            return tuple(
+                CollectionSpec(f"{self.name} runs TorchRec's own forward, because {self.obstacle or _UNMANAGED}")
+            )
+        local_shards = (self.local_shards.get(prefix) for prefix in ("mp", "dp"))
         divisor = self.ranks if get_gradient_division() else 1
-        return (*self._fixed, divisor, *(() if each is None else each.form(self.under_ddp) for each in holders))
+        return (*self._fixed, divisor, *(() if each is None else each.spec(self.under_ddp) for each in local_shards))
 
     @untraced
     def __getitem__(self, name: str) -> Tensor:
-        """The handle of a holder's lookup, such as `held_0`."""
-        holder = self.holders[name[:4]]
-        return (holder.flat_lookups if self.under_ddp else holder.lookups)[int(name[5:])].handle
+        """The handle of a local shard's lookup, such as `mp_0`."""
+        shards = self.local_shards[name[:2]]
+        return (shards.flat_lookups if self.under_ddp else shards.lookups)[int(name[3:])].handle
 
     def inputs(self, outgoing: Outgoing, received: Sequence[Message]) -> dict[str, Tensor]:
         inputs = dict(outgoing.inputs)
-        for prefix, holder in self.holders.items():
-            inputs.update(holder.unpack(received if prefix == "held" else [outgoing.kept]))
+        for prefix, shards in self.local_shards.items():
+            inputs.update(shards.unpack(received if prefix == "mp" else [outgoing.data_parallel]))
         return inputs
 
 
 def attribute_for(number: int) -> str:
-    """Under this name, a batch holds what was exchanged for it while its graph runs."""
+    """Under this name, a batch holds the results of its input dist while its graph runs."""
     return f"_compilepath_received_{number}"
 
 
-class Ports:
-    """One module's ports, by `kernels` choice."""
+class CollectionsByKernels:
+    """One module's collections, by `kernels` choice."""
 
-    _of_module: ClassVar["WeakKeyDictionary[nn.Module, Ports]"] = WeakKeyDictionary()
+    _of_module: ClassVar["WeakKeyDictionary[nn.Module, CollectionsByKernels]"] = WeakKeyDictionary()
 
     def __init__(self, module: nn.Module) -> None:
         self._module = ref(module)
-        self._by_choice: dict[str, Port] = {}
+        self._by_choice: dict[str, ShardedCollection] = {}
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Ports":
+    def of(cls, module: nn.Module) -> "CollectionsByKernels":
         if module not in cls._of_module:
             cls._of_module[module] = cls(module)
         return cls._of_module[module]
 
     @untraced
-    def __getitem__(self, choice: str) -> Port:
+    def __getitem__(self, choice: str) -> ShardedCollection:
         if choice not in self._by_choice or not self._by_choice[choice].is_current():
             with torch.inference_mode(False):
-                self._by_choice[choice] = Port(self._module(), choice)
+                self._by_choice[choice] = ShardedCollection(self._module(), choice)
         return self._by_choice[choice]
