@@ -13,7 +13,7 @@ from compilepath.runtime.forward import ForwardBackend
 def compilepath(
     graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` takes `kernels` and Inductor's own options."""
+    """`options` takes `kernels`, `dense_kernels` and Inductor's own options."""
     return ForwardBackend(Settings.parse("auto", mode, options))(graph, inputs)
 
 

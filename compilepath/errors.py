@@ -48,3 +48,8 @@ def describe_failure(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
     first_line = str(cause).strip().partition("\n")[0]
     return f"the compiler failed ({type(cause).__name__}: {first_line[:300]})"
+
+
+def in_bytes(count: int) -> str:
+    size, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / size:.1f} {unit}"

@@ -1,24 +1,21 @@
 """`compilepath.compile_step`: the whole training step as one graph."""
 
-import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_optimizers
+from compilepath.compiler.routes import Route
 from compilepath.compiler.settings import Settings
-from compilepath.distributed import Exchange, sharded_model
-from compilepath.distributed.streams import Event
-from compilepath.errors import InvalidBatchError
+from compilepath.distributed import sharded_model
 from compilepath.interrupts import deferred_interrupts
 from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.graph_route import Routes
-from compilepath.runtime.updater import Training
+from compilepath.runtime.trainer import Trainer
+from compilepath.runtime.training import Training
 from compilepath.wrapper import eager_module
 
 
@@ -35,17 +32,22 @@ def compile_step(
 ) -> "Step":
     """Returns `step(*batch)`, which trains on one batch and returns the model's output, detached.
 
-    The loss is that output or its first element. `loss_fn(model, *batch)` is called instead of the model if given.
-    `max_grad_norm` clips as `clip_grad_norm_` does, over the parameters of `optimizer`. With `accumulation_steps=n`,
-    `optimizer` steps on every nth call, with the mean of the n gradients. In-backward optimizers step on every call
-    and are not clipped, as in eager.
+    Args:
+        model: The loss is its output, or the first element of that.
+        optimizer: One, several, or None. In-backward optimizers step on every call and are not clipped, as in eager.
+        loss_fn: `loss_fn(model, *batch)` is called in place of the model.
+        max_grad_norm: Clips as `clip_grad_norm_` does, over the parameters of `optimizer`.
+        accumulation_steps: `optimizer` steps on every nth call, with the mean of the n gradients.
+        kernels: For the tables: "auto", "cpp", "triton" or "fbgemm".
+        mode: As in `torch.compile`. "reduce-overhead" replays the step as a CUDA graph.
+        options: Inductor's, and `dense_kernels`.
     """
     if not isinstance(accumulation_steps, int) or accumulation_steps < 1:
         raise ValueError(f"accumulation_steps must be a whole number from 1 up, not {accumulation_steps!r}")
     if max_grad_norm is not None and (math.isnan(max_grad_norm) or max_grad_norm <= 0):
         raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
-    training = Training(listed(optimizer), max_grad_norm, Accumulation(accumulation_steps))
-    return Step(eager_module(model), loss_fn, training, Settings.parse(kernels, mode, options))
+    recipe = Recipe(model, listed(optimizer), loss_fn, max_grad_norm, Settings.parse(kernels, mode, options))
+    return Step(recipe, accumulation_steps, recipe.new_trainer(Accumulation(accumulation_steps)))
 
 
 def listed(optimizer: Any) -> list[Optimizer]:
@@ -55,97 +57,56 @@ def listed(optimizer: Any) -> list[Optimizer]:
     return optimizers
 
 
+class Recipe(NamedTuple):
+    """What the user asked for. Unlike a trainer, it can be copied."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    loss_fn: Callable[..., Any] | None
+    max_grad_norm: float | None
+    settings: Settings
+    routes: Sequence[Route] = tuple(Route)
+
+    def new_trainer(self, accumulation: Accumulation) -> Trainer:
+        model, settings = eager_module(self.model), self.settings
+        sharded = sharded_model(model, settings.kernels, settings.replays)
+        training = Training(model, self.optimizers, self.max_grad_norm, accumulation, settings, sharded)
+        return Trainer(training, self.loss_fn, self.routes)
+
+
 class Step:
-    """A deep copy or a pickle trains the model and optimizers that were copied with it, and compiles anew."""
+    """A deep copy or a pickle trains the model and optimizers that were copied with it, and compiles anew.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        loss_fn: Callable[..., Any] | None,
-        training: Training,
-        settings: Settings,
-        captures: bool = False,
-    ) -> None:
-        self._given = model, loss_fn, training, settings, captures
+    It gets its trainer at its first call: a model that holds its own step is only half copied before that.
+    """
+
+    def __init__(self, recipe: Recipe, accumulation_steps: int, trainer: Trainer | None, lost: str = "") -> None:
+        self._recipe, self._accumulation_steps, self._trainer, self._lost = recipe, accumulation_steps, trainer, lost
         self._lock = threading.RLock()
-        self._sharded = sharded_model(model, settings.kernels, settings.replays)
-        if self._sharded is not None:
-            model, training = self._sharded.module, replace(training, sharded=self._sharded)
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return model(*args, **kwargs) if loss_fn is None else loss_fn(model, *args, **kwargs)
-
-        self._training, self._forward = training, forward
-        self._routes = Routes(forward, training, settings, captures)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock, deferred_interrupts():
-            return self._finish(self._start(args, kwargs), args, kwargs)
+            if self._lost:
+                raise RuntimeError(f"this copy of a step lacks {self._lost}. Make a new step with compile_step.")
+            if self._trainer is None:
+                self._trainer = self._recipe.new_trainer(Accumulation(self._accumulation_steps))
+            return self._trainer.finish(self._trainer.start(args, kwargs), args, kwargs)
+
+    def check(self) -> None:
+        """Waits for the device, and raises `InvalidBatchError` if a batch that it has not yet reported was bad."""
+        if self._trainer is not None:
+            self._trainer.check()
 
     def __copy__(self) -> "Step":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        model, loss_fn, training, settings, captures = self._given
-        self._training.pending_checks.settle(wait=True)
-        lost = None
-        if training.accumulation.is_waiting():
-            lost = "the gradients that its accumulation window held"
-        elif any(map(attached_optimizers, model.parameters())):
-            lost = "its in-backward optimizers, which torch does not copy"
-        fresh = training.optimizers, training.max_grad_norm, training.accumulation.steps
-        return _CopiedStep, (model, loss_fn, *fresh, settings, captures, lost)
-
-    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrived: Event = None) -> Exchange | None:
-        return None if self._sharded is None else self._sharded.start(self._forward, args, kwargs, arrived)
-
-    def _finish(
-        self, exchange: Exchange | None, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool = True
-    ) -> Any:
-        if exchange is not None:
-            args, kwargs = exchange.arguments
-        pending_checks = self._training.pending_checks
-        pending_checks.number += 1
-        try:
-            with exchange or contextlib.nullcontext():
-                output = (self._routes.train if trains else self._routes.evaluate)(args, kwargs)
-        except InvalidBatchError as error:
-            error.args = (f"step {pending_checks.number}: {error}",)
-            raise
-        pending_checks.raise_problem(wait=False)
-        return output
-
-    def check(self) -> None:
-        """Waits for the device, and raises `InvalidBatchError` if a batch that it has not yet reported was bad."""
-        self._training.pending_checks.raise_problem(wait=True)
-
-
-@dataclass(eq=False)
-class _CopiedStep(Step):
-    """It is set up at its first call: a model that holds its own step is only half copied when this is made."""
-
-    model: nn.Module
-    loss_fn: Callable[..., Any] | None
-    optimizers: list[Optimizer]
-    max_grad_norm: float | None
-    accumulation_steps: int
-    settings: Settings
-    captures: bool
-    lost: str | None
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.lost:
-            raise RuntimeError(f"this copy of a step lacks {self.lost}. Make a new step with compile_step.")
-        if "_routes" not in vars(self):
-            training = Training(self.optimizers, self.max_grad_norm, Accumulation(self.accumulation_steps))
-            super().__init__(eager_module(self.model), self.loss_fn, training, self.settings, self.captures)
-        return super().__call__(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if "_routes" in vars(self):
-            return super().__reduce__()
-        return _CopiedStep, tuple(getattr(self, field.name) for field in fields(self))
-
-    def check(self) -> None:
-        if "_routes" in vars(self):
-            super().check()
+        lost = self._lost
+        if self._trainer is not None:
+            training = self._trainer.training
+            training.pending_checks.settle(wait=True)
+            if training.accumulation.is_waiting():
+                lost = "the gradients that its accumulation window held"
+            elif any(map(attached_optimizers, training.model.parameters())):
+                lost = "its in-backward optimizers, which torch does not copy"
+        return Step, (self._recipe, self._accumulation_steps, None, lost)

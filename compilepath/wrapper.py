@@ -49,10 +49,17 @@ def compile(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Any:
-    """Compiles a module, a module class, a function or a method, once for every batch size.
+    """Compiles a model once for every batch size. Without `model`, it returns a decorator.
 
-    A compiled module has the class, parameters, attributes and `state_dict` keys of `model`, which itself stays
-    eager. `fullgraph`, `dynamic`, `mode` and `options` are `torch.compile`'s.
+    A compiled module has the class, parameters, attributes and `state_dict` keys of `model`, which itself stays eager.
+
+    Args:
+        model: A module, a module class, a function or a method.
+        kernels: For the tables: "auto", "cpp", "triton" or "fbgemm".
+        fullgraph: Whether a graph break is an error.
+        dynamic: As in `torch.compile`.
+        mode: As in `torch.compile`.
+        options: Inductor's, and `dense_kernels`.
     """
     settings = Settings.parse(kernels, mode, options)
 
@@ -114,7 +121,7 @@ class _Entries:
         return self._compiled(types.MethodType(type(self.model).forward, self.model))
 
     @functools.cached_property
-    def _sharded(self) -> distributed.ShardedModel | None:
+    def _sharded(self) -> "distributed.Sharded | None":
         return distributed.sharded_model(self.model, self.settings.kernels)
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:

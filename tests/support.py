@@ -11,10 +11,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 import compilepath
 from compilepath._compat.compiler import graphs_compiled
+from compilepath.compiler.routes import Route
 from compilepath.compiler.settings import Settings
-from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.updater import Training
-from compilepath.step import Step, listed
+from compilepath.step import Recipe, Step, listed
 
 __all__ = ["graphs_compiled"]
 
@@ -115,8 +114,10 @@ class Pair:
         if route == "step":
             self.step = compilepath.compile_step(self.model, self.optimizer, **options)
         elif route == "pipeline":  # its step, which unlike the pipeline takes any arguments and output
-            training = Training(listed(self.optimizer), None, Accumulation(1))
-            self.step = Step(self.model, None, training, Settings.parse("auto", None, None), captures=True)
+            recipe = Recipe(
+                self.model, listed(self.optimizer), None, None, Settings.parse("auto", None, None), [Route.TWO_GRAPHS]
+            )
+            self.step = Step(recipe, 1, None)
         else:
             compile_ = {"wrapper": compilepath.compile, "backend": backend_compile}[route]
             self.compiled = compile_(self.model, **options)

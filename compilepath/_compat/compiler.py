@@ -19,7 +19,6 @@ from compilepath._compat.old_inductor import with_empty_softmax
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 from compilepath._compat.shapes import fixing_small_sizes_on_failure
-from compilepath.errors import CompilerFailed
 
 if TYPE_CHECKING:
     _CustomGraphPass = object
@@ -45,7 +44,6 @@ NOT_ONE_GRAPH = tuple(
     require(f"torch._dynamo.exc:{name}")
     for name in ("Unsupported", "UserError", "FailOnRecompileLimitHit", "UncapturedHigherOrderOpError")
 )
-COMPILER_FAILURES = (CompilerFailed,)
 
 _WITHOUT_AUTOGRAD_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 _ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)

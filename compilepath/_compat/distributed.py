@@ -12,6 +12,7 @@ all_to_all = require("torch:ops._c10d_functional.all_to_all_single.default")
 all_reduce = require("torch:ops._c10d_functional.all_reduce.default")
 all_reduce_in_place = require("torch:ops._c10d_functional.all_reduce_.default")
 wait = require("torch:ops._c10d_functional.wait_tensor.default")
+COLLECTIVES = (all_to_all, all_reduce, all_reduce_in_place, wait)
 _resolve_group = require("torch.distributed.distributed_c10d:_resolve_process_group")
 
 for _name in (

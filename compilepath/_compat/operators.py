@@ -22,3 +22,7 @@ def has_fake_kernel(operator: str) -> bool:
 def add_fake_kernel(operator: str, fake: Callable[..., Any], library: Library) -> None:
     """`torch.library.register_fake` accepts one only from the module that the operator's C++ library names."""
     _registered(operator).fake_impl.register(fake, fake.__module__, library)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]

@@ -10,13 +10,13 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from compilepath._compat.compiler import was_written
+from compilepath._compat.distributed import COLLECTIVES
 from compilepath.compiler.gradients import Gradients
-from compilepath.compiler.nodes import calls_to, value
+from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value
 from compilepath.embedding.ops.gather import add_rows, gather_rows
 from compilepath.embedding.ops.lookup import check_bags, hand_over, pool, weight_gradient
 from compilepath.embedding.ops.ranges import check_range
 from compilepath.kernels.library import CHECKS, owner_if_handle
-from compilepath.runtime import collectives
 
 aten = torch.ops.aten
 _LOOKUPS = (check_bags, pool, hand_over, weight_gradient)  # the host's share of these is the same at every step
@@ -64,12 +64,16 @@ class Roles:
     fills: list[tuple[fx.Node, int]] = field(default_factory=list)  # tensors that hold the ids' number, by `counted`
     communicates: bool = False
 
+    def new_counts(self, device: torch.device) -> Tensor:
+        """For the true numbers of ids and of bags of each of `counted`."""
+        return torch.zeros((len(self.counted), 2), dtype=torch.int64, device=device)
+
     def read_counts_from(self, counts: fx.Node) -> None:
-        """`counts` is a new input, with the true numbers of ids and of bags for each of `counted`."""
+        """`counts` is a new input, for `new_counts`."""
         graph = counts.graph
         for row, (check, _, _) in enumerate(self.counted):
             with graph.inserting_before(check):
-                check.args = (*check.args[:9], graph.call_function(aten.select.int, (counts, 0, row)))
+                set_arguments(check, counts=graph.call_function(aten.select.int, (counts, 0, row)))
         for node, row in self.fills:
             node.update_arg(_FILLS[node.target], 0)
             with graph.inserting_before(node.next):
@@ -93,12 +97,12 @@ def find_roles(gradients: Gradients, inputs: Sequence[Any], stationary: set[int]
 
     position = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     roles, padded = Roles(), _paddable(live, results, checks)
-    roles.communicates = any(node.target in collectives.STAND_INS for node in live)
+    roles.communicates = any(node.target in COLLECTIVES for node in live)
     for node in padded:
         roles.padded[position[node]] = [at for each, at in position.items() if _symbol(each) == _length_symbol(node)]
     rows = {}
     for check in checks:
-        ids, lengths, weights = check.args[2:5]
+        ids, lengths, weights, _ = _batch_of(check)
         if ids in padded or lengths in padded:
             rows[_length_symbol(ids)] = len(roles.counted)
             roles.counted.append(Counted(check, position[ids], position[lengths] if lengths in padded else None))
@@ -108,7 +112,7 @@ def find_roles(gradients: Gradients, inputs: Sequence[Any], stationary: set[int]
         if _filled_with(node) in map(_length_symbol, padded):
             roles.fills.append((node, rows[_filled_with(node)]))
 
-    tokens, strides = {check.args[1] for check in checks}, {check.args[5] for check in checks}
+    tokens, strides = ({arguments_of(check)[name] for check in checks} for name in ("keys", "bags_per_key"))
     for node, index in position.items():
         given = inputs[index]
         if not isinstance(given, Tensor) or index in stationary or node in padded or node not in live:
@@ -118,6 +122,10 @@ def find_roles(gradients: Gradients, inputs: Sequence[Any], stationary: set[int]
                 raise NotReplayable("it writes to a tensor that is neither a parameter nor a buffer")
             roles.copied.append(index)
     return roles
+
+
+def _batch_of(check: fx.Node) -> tuple[Any, ...]:
+    return operator.itemgetter("ids", "lengths", "weights", "bags_per_key")(arguments_of(check))
 
 
 def _skip_aliases_of_inputs(graph: fx.Graph) -> None:
@@ -146,7 +154,7 @@ def _require_recordable(node: fx.Node) -> None:
     tags, name = getattr(node.target, "tags", ()), str(node.target)
     if torch.Tag.data_dependent_output in tags or (_has_sizes(node) and free_unbacked_symbols(node.meta["val"])):
         raise NotReplayable("a size or a number in it depends on the batch's contents")
-    if node.target in (*_LOOKUPS, *_ALL_ON_DEVICE) or node.target in collectives.STAND_INS:
+    if node.target in (*_LOOKUPS, *_ALL_ON_DEVICE) or node.target in COLLECTIVES:
         return
     if torch.Tag.cudagraph_unsafe in tags or "c10d" in name or name in ("cond", "while_loop"):
         raise NotReplayable(f"{name} needs the host at every step")
@@ -156,7 +164,7 @@ def _require_no_host_work(
     live: set[fx.Node], results: set[fx.Node], checks: list[fx.Node], device: torch.device
 ) -> None:
     """A replay would leave it out, and go on using the result from the day of the recording."""
-    strides = {check.args[5] for check in checks}
+    strides = {arguments_of(check)["bags_per_key"] for check in checks}
     for node in live:
         tensor = node.meta.get("val")
         if not isinstance(tensor, Tensor) or tensor.device == device or node.target is hand_over:
@@ -170,16 +178,16 @@ def _require_no_host_work(
 def _holds_running_statistics(node: fx.Node) -> bool:
     """Some of these operators write to them without declaring it."""
     users = (user for user in node.users if "batch_norm" in str(user.target) and "backward" not in str(user.target))
-    return any(node in user.args[3:5] for user in users)
+    return any(node in map(arguments_of(user).get, ("running_mean", "running_var")) for user in users)
 
 
 def _paddable(live: set[fx.Node], results: set[fx.Node], checks: list[fx.Node]) -> list[fx.Node]:
     """The ids, weights and lengths whose size nothing but lookups can tell."""
-    batches: list[Any] = [check.args[2:6] for check in checks]
+    batches = list(map(_batch_of, checks))
     of_ids = {_length_symbol(ids) for ids, *_ in batches}
     # A sharded module's ids were checked before they were sent, so their offsets are an input too.
-    pools: list[Any] = [node.args for node in live if node.target is pool]
-    batches += [(ids, None, weights, None) for _, ids, offsets, _, weights, *_ in pools if offsets.op == "placeholder"]
+    pools = [arguments_of(node) for node in live if node.target is pool]
+    batches += [(each["ids"], None, each["weights"], None) for each in pools if each["offsets"].op == "placeholder"]
     candidates = {each for ids, lengths, weights, strides in batches for each in (ids, weights, strides and lengths)}
     candidates -= {lengths for _, lengths, _, strides in batches if strides is None}  # their number gives the samples'
     candidates = {node for node in candidates if _length_symbol(node) is not None}

@@ -1,17 +1,28 @@
-"""Extends the forward graph that Dynamo captured with its backward pass."""
+"""Gives the ATen graph of a step's gradients: from Dynamo's forward graph, or from compiled autograd's backward one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from compilepath._compat import compiler
 from compilepath._compat.autograd import is_random
-from compilepath.compiler.nodes import calls_to, refuse_nested_tensors
+from compilepath.compiler.nodes import arguments_of, calls_to, refuse_nested_tensors
+from compilepath.embedding.ops.fbgemm import fbgemm_backward
 from compilepath.embedding.ops.lookup import hand_over
-from compilepath.kernels.library import owner_if_handle
+from compilepath.kernels.library import owner_if_handle, owner_of
+
+_TORCHS_LOOKUPS = (functional.embedding, functional.embedding_bag, torch.embedding, torch.index_select, "index_select")
+
+
+@torch.compiler.allow_in_graph
+def mark_gradients(valid: Tensor, chain: Tensor, *grads: Tensor | None) -> Tensor:
+    """Inside the trace of a backward pass. `chain` is the handle that its last hook returned."""
+    return valid.clone()
 
 
 @torch.compiler.allow_in_graph
@@ -52,6 +63,7 @@ class Gradients:
     outputs: list[fx.Node]
     grads: dict[int, fx.Node]  # by the position of the input
     lookups: list[tuple[int, fx.Node]]  # each `hand_over`, with the position of its handle
+    trainable: Mapping[int, bool] = field(default_factory=dict)  # see `trainable_inputs`
     valid: fx.Node | None = None  # for a backward pass alone: the input that says the batch was valid
     after: Sequence[fx.Node] = ()  # and what must be computed before any parameter changes
 
@@ -59,7 +71,7 @@ class Gradients:
 def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: float) -> Gradients:
     count = return_loss(forward)
     fakes = compiler.fake_inputs(inputs)
-    sources = [index for index, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad]
+    sources = trainable_inputs(forward, inputs)
 
     def joint(*arguments: Any) -> list[Any]:
         *outputs, loss = compiler.replay(forward, arguments)
@@ -77,14 +89,75 @@ def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: 
         for node in graph.graph.nodes:
             node.meta.pop("recompute", None)  # torch cannot draw a checkpoint's random numbers again, so keep them
     results: Any = graph.graph.output_node().args[0]
-    placeholders = list(graph.graph.find_nodes(op="placeholder"))
-    grads = {
-        index: grad
-        for index, grad in zip(sources, results[count:])
-        if grad is not None and not owner_if_handle(inputs[index])
+    lookups = [(_handle_of(node), node) for node in calls_to(graph.graph, hand_over)]
+    return Gradients(graph, fakes, list(results[:count]), _found(sources, results[count:], inputs), lookups, sources)
+
+
+def gradients_of_backward(
+    traced: fx.GraphModule, arguments: Sequence[Any], inputs: Sequence[Any], trainable: Mapping[int, bool]
+) -> Gradients:
+    """From a backward pass alone, which takes `arguments` and ends in `mark_gradients`."""
+    (marker,) = calls_to(traced.graph, mark_gradients)
+    output: Any = traced.graph.output_node()
+    count = len(output.args[0])
+    output.args = ((*output.args[0], *marker.args),)
+    traced.graph.erase_node(marker)
+    fakes = compiler.fake_inputs(arguments)
+    graph = compiler.trace_to_aten(lambda *each: compiler.replay(traced, each), fakes)
+    graph.graph.set_codegen(fx.CodeGen())
+
+    results: Any = graph.graph.output_node().args[0]
+    valid, chain, *found = results[count:]
+    grads, positions = _found(trainable, found, inputs), {id(value): at for at, value in enumerate(inputs)}
+    lookups = [
+        (positions[id(owner_of(arguments[_handle_of(node)]).handle)], node) for node in calls_to(graph.graph, hand_over)
+    ]
+    of_tables = [arguments_of(node)["grad"] for node in calls_to(graph.graph, hand_over, fbgemm_backward)]
+    after = [chain, *grads.values(), *of_tables]
+    return Gradients(graph, fakes, list(results[:count]), grads, lookups, trainable, valid, after)
+
+
+def trainable_inputs(forward: fx.GraphModule, inputs: Sequence[Any]) -> dict[int, bool]:
+    """By the position of each input that requires a gradient, whether torch's own operators look up its rows."""
+    return {
+        position: value.dim() == 2 and any(looks_up_rows(user, node) for user in node.users)
+        for position, (node, value) in enumerate(zip(forward.graph.find_nodes(op="placeholder"), inputs))
+        if isinstance(value, Tensor) and value.requires_grad
     }
-    lookups = [(placeholders.index(origin(node.all_input_nodes[0])), node) for node in calls_to(graph.graph, hand_over)]
-    return Gradients(graph, fakes, list(results[:count]), grads, lookups)
+
+
+def looks_up_rows(user: fx.Node, table: fx.Node) -> bool:
+    if user.target is operator.getitem and user.args[0] is table and isinstance(user.args[1], fx.Node):
+        return isinstance(user.args[1].meta.get("example_value"), Tensor)
+    return user.target in _TORCHS_LOOKUPS
+
+
+def _found(positions: Iterable[int], grads: Sequence[fx.Node | None], inputs: Sequence[Any]) -> dict[int, fx.Node]:
+    return {at: grad for at, grad in zip(positions, grads) if grad is not None and not owner_if_handle(inputs[at])}
+
+
+def _handle_of(lookup: fx.Node) -> int:
+    return list(lookup.graph.find_nodes(op="placeholder")).index(origin(lookup.all_input_nodes[0]))
+
+
+def differentiate_loss_alone(forward: fx.GraphModule) -> None:
+    """Detaches the outputs, and adds the loss after them."""
+    return_loss(forward)
+    output: Any = forward.graph.output_node()
+    *outputs, loss = output.args[0]
+    if loss.meta["example_value"].numel() != 1 or not loss.meta["example_value"].requires_grad:
+        raise NoLoss
+    with forward.graph.inserting_before(output):
+        output.args = ((*map(_detached, outputs), loss),)
+    forward.recompile()
+
+
+def _detached(node: fx.Node) -> fx.Node:
+    if not getattr(node.meta.get("example_value"), "requires_grad", False):
+        return node
+    detached = node.graph.call_method("detach", (node,))
+    detached.meta["example_value"] = node.meta["example_value"].detach()
+    return detached
 
 
 def return_loss(forward: fx.GraphModule) -> int:

@@ -21,15 +21,15 @@ def _like(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.empty_like(each, memory_format=torch.contiguous_format) for each in tensors]
 
 
-def _run_hooks(plan: Tensor, after: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+def _run_hooks(updater: Tensor, after: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
     with recording_gradients(False):  # a hook may switch autograd on
-        return owner_of(plan).run_hooks(grads)
+        return owner_of(updater).run_hooks(grads)
 
 
 run_hooks = define(
-    "run_hooks(Tensor plan, Tensor[] after, Tensor[] grads) -> Tensor[]",
+    "run_hooks(Tensor updater, Tensor[] after, Tensor[] grads) -> Tensor[]",
     _run_hooks,
-    lambda plan, after, grads: _like(grads),
+    lambda updater, after, grads: _like(grads),
 )
 
 

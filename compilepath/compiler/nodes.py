@@ -9,12 +9,23 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat.compiler import fake_mode_of
+from compilepath._compat.operators import argument_names
 
 _OUR_FOLDER, _TORCHS_FOLDER = (f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
 def calls_to(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
     return sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """An operator's arguments, by the names in its schema."""
+    return dict(zip(argument_names(node.target), node.args), **node.kwargs)
+
+
+def set_arguments(node: fx.Node, **changed: Any) -> None:
+    """An argument with a default can be set only if those before it were given."""
+    node.args, node.kwargs = tuple((arguments_of(node) | changed).values()), {}
 
 
 def value(node: Any) -> Tensor:

@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -12,22 +12,54 @@ from torch import fx
 from compilepath.compiler.capacities import Roles
 from compilepath.compiler.gradients import Gradients
 from compilepath.compiler.hook_ops import relay_flag, run_hooks
-from compilepath.compiler.nodes import calls_to, value
+from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value
 from compilepath.compiler.rewrites.layer_steps import Descent, fuse_layer_steps
 from compilepath.embedding.ops.fbgemm import fbgemm_backward, fbgemm_lookup
 from compilepath.embedding.ops.lookup import pool, weight_gradient
 from compilepath.kernels.library import CHECKS
 from compilepath.optim.ops import dense_gradients, squared_norm, update_tables
-from compilepath.optim.rules import SGD
-from compilepath.runtime.updater import Plan, Training, Update
+from compilepath.optim.rules import SGD, Rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Value = Any  # an `fx.Proxy`: each operation on one adds a node
+Average = Callable[[list[Value]], list[Value]]  # of the dense updates' gradients, over the ranks
+
+_CALL = ("grad", "ids", "offsets", "extents", "weights", "inverse")  # among a `hand_over`'s arguments
+
+
+class TensorLayout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class DenseUpdate(NamedTuple):
+    """A parameter with a dense gradient, as the graph sees it."""
+
+    position: int | None  # among the forward graph's inputs; None for a table that only lookups read
+    is_table: bool
+    is_added: bool  # the parameter itself is the first of the inputs that the update adds
+    layouts: tuple[TensorLayout, ...]  # of the parameter and those inputs
+    rule: Rule | None = None  # None: no optimizer has it, so its gradient is returned
+    in_backward: bool = False
+    coefficients: int = 0
+    calls_hooks: bool = False
+
+
+class UpdateSpec(NamedTuple):
+    """All of a plan that is compiled in. Tables that are updated by row add nothing, however many there are."""
+
+    dense: tuple[DenseUpdate, ...]
+    defers_rows: bool  # an ordinary optimizer updates some table by row
+    max_grad_norm: float | None
+    accumulates: bool
+    device: torch.device
 
 
 @dataclass
 class _Parameter:
-    update: Update
+    update: DenseUpdate
     value: Value
     dtype: torch.dtype
     grad: Value  # None for a table, until its lookups' gradients are in
@@ -43,17 +75,17 @@ class _Parameter:
         return prims.convert_element_type.default(tensor, torch.float32) if self.dtype.itemsize < 4 else tensor
 
 
-def append_updates(gradients: Gradients, made_for: Plan, training: Training, roles: Roles | None) -> None:
-    """The graph's new inputs are the plan's handle, coefficients and extra inputs, then any true counts for `roles`.
+def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | None, roles: Roles | None) -> None:
+    """The graph's new inputs are the updater's handle, coefficients and added inputs, then any true counts for `roles`.
 
     Its outputs are the model's, then the gradients of tensors that no optimizer has, then any to be ignored.
     """
-    graph, structure = gradients.graph.graph, made_for.structure
+    graph = gradients.graph.graph
     graph.erase_node(graph.output_node())
     proxy: Any = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     inputs = _new_inputs(graph, proxy)
-    plan, coefficients = next(inputs), next(inputs)
-    parameters = [_parameter(update, gradients, training, inputs, proxy) for update in structure.updates]
+    updater, coefficients = next(inputs), next(inputs)
+    parameters = [_parameter(update, gradients, spec, inputs, proxy) for update in spec.dense]
     offset = 1
     for each in sorted(parameters, key=lambda each: each.deferred):
         each.offset, offset = offset, offset + each.update.coefficients
@@ -64,36 +96,36 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             graph.call_function(relay_flag, (gradients.valid, []))
     kept = _order_fbgemm_updates(graph)
-    # Columns of the hand-overs' arguments: gradients, ids, and so on.
-    calls = [list(column) for column in zip(*(fx.map_arg(node.args[1:7], proxy) for _, node in gradients.lookups))]
+    handed_over = [fx.map_arg([arguments_of(node)[name] for name in _CALL], proxy) for _, node in gradients.lookups]
+    calls = [list(column) for column in zip(*handed_over)]  # all the gradients, all the ids, and so on
     after = [proxy(node) for node in calls_to(graph, pool, weight_gradient)]
     tables = [each for each in parameters if each.update.is_table]
     if tables:
-        grads = dense_gradients(plan, after, [table.value for table in tables], *calls)
+        grads = dense_gradients(updater, after, [table.value for table in tables], *calls)
         for index, table in enumerate(tables):
             table.grad = grads[index] if table.grad is None else table.grad + grads[index]
     if gradients.valid is not None:
-        _finish_backward(parameters, plan, proxy(gradients.valid), list(map(proxy, gradients.after)))
-    if training.sharded is not None:
-        averaged = training.sharded.average(made_for.updated, [each.grad for each in parameters])
-        for each, grad in zip(parameters, averaged):
+        _finish_backward(parameters, updater, proxy(gradients.valid), list(map(proxy, gradients.after)))
+    if average is not None:
+        for each, grad in zip(parameters, average([each.grad for each in parameters])):
             each.grad = grad
     elif gradients.valid is None and all(each.dtype != torch.float64 for each in parameters):
-        descents = {p.grad.node: Descent(p.value.node, p.offset) for p in parameters if _only_descends(p, training)}
+        descents = {p.grad.node: Descent(p.value.node, p.offset) for p in parameters if _only_descends(p, spec)}
         done = fuse_layer_steps(graph, descents, coefficients.node, gradients.outputs)
         parameters = [each for each in parameters if each.value.node not in done]
 
-    is_last = aten.select.int(coefficients, 0, 0) > 0 if training.accumulation.steps > 1 else None
+    is_last = aten.select.int(coefficients, 0, 0) > 0 if spec.accumulates else None
     for each in parameters:
         if each.total is not None:
             each.grad = each.grad + each.total
-    scale = _clip(parameters, training, squared_norm(plan, *calls) if structure.clips_rows else None)
+    clips_rows = spec.defers_rows and spec.max_grad_norm is not None
+    scale = _clip(parameters, spec, squared_norm(updater, *calls) if clips_rows else None)
     writes = _optimizer_writes(parameters, coefficients, is_last, scale)
     flags = [proxy(check)[2] for check in calls_to(graph, *CHECKS)]
     valid = functools.reduce(operator.and_, flags) if flags else None
     if calls:
-        row_scale = prims.convert_element_type.default(scale, torch.float32) if structure.clips_rows else None
-        update_tables(plan, after, valid, row_scale, *calls)
+        row_scale = prims.convert_element_type.default(scale, torch.float32) if clips_rows else None
+        update_tables(updater, after, valid, row_scale, *calls)
 
     # A gradient or an output may be a view of a parameter, so nothing is written until all are computed.
     unowned = [each.grad for each in parameters if each.update.rule is None]
@@ -105,19 +137,19 @@ def append_updates(gradients: Gradients, made_for: Plan, training: Training, rol
     gradients.graph.recompile()
 
 
-def _only_descends(parameter: _Parameter, training: Training) -> bool:
-    is_altered = parameter.deferred and (training.max_grad_norm is not None or training.accumulation.steps > 1)
+def _only_descends(parameter: _Parameter, spec: UpdateSpec) -> bool:
+    is_altered = parameter.deferred and (spec.max_grad_norm is not None or spec.accumulates)
     return parameter.update.rule == SGD() and not is_altered
 
 
-def _finish_backward(parameters: list[_Parameter], plan: Value, valid: Value, after: list[Value]) -> None:
+def _finish_backward(parameters: list[_Parameter], updater: Value, valid: Value, after: list[Value]) -> None:
     """Saved tensors may be views of parameters, unknown to the compiler, and hooks may read them.
 
     So hooks wait for the whole backward pass, and every write waits for both.
     """
     hooked = [each for each in parameters if each.update.calls_hooks]
     if hooked:
-        grads = run_hooks(plan, after, [each.grad for each in hooked])
+        grads = run_hooks(updater, after, [each.grad for each in hooked])
         for index, each in enumerate(hooked):
             each.grad = grads[index]
     relay_flag(valid, [*after, *(each.grad for each in hooked)])
@@ -136,7 +168,7 @@ def _order_fbgemm_updates(graph: fx.Graph) -> list[fx.Node]:
 
     earlier: list[fx.Node] = []
     for node in calls_to(graph, fbgemm_backward):
-        node.args = (*node.args[:-2], results(2, node, *CHECKS), results(1, node, fbgemm_lookup) + earlier)
+        set_arguments(node, flags=results(2, node, *CHECKS), after=results(1, node, fbgemm_lookup) + earlier)
         with graph.inserting_after(node):
             earlier = [graph.call_function(operator.getitem, (node, 0))]
     return earlier
@@ -152,11 +184,11 @@ def _new_inputs(graph: fx.Graph, proxy: Any) -> Iterator[Value]:
 
 
 def _parameter(
-    update: Update, gradients: Gradients, training: Training, inputs: Iterator[Value], proxy: Any
+    update: DenseUpdate, gradients: Gradients, spec: UpdateSpec, inputs: Iterator[Value], proxy: Any
 ) -> _Parameter:
     grad = None if update.position is None else gradients.grads.get(update.position)
     if update.is_added:
-        parameter = _Parameter(update, next(inputs), update.layouts[0][2], grad and proxy(grad))
+        parameter = _Parameter(update, next(inputs), update.layouts[0].dtype, grad and proxy(grad))
     elif update.position is None or gradients.valid is not None:  # only its gradient is wanted
         parameter = _Parameter(update, None, value(grad).dtype, proxy(grad))
     else:
@@ -164,20 +196,20 @@ def _parameter(
         parameter = _Parameter(update, proxy(node), value(node).dtype, grad and proxy(grad))
     if update.rule is not None:
         parameter.state = [next(inputs) for _ in update.rule.state_names]
-    if parameter.deferred and training.accumulation.steps > 1:
+    if parameter.deferred and spec.accumulates:
         parameter.total = next(inputs)
     return parameter
 
 
-def _clip(parameters: list[_Parameter], training: Training, rows_squared: Value | None) -> Value | None:
+def _clip(parameters: list[_Parameter], spec: UpdateSpec, rows_squared: Value | None) -> Value | None:
     """The factor that `clip_grad_norm_` would apply to the ordinary optimizers' gradients."""
-    if training.max_grad_norm is None:
+    if spec.max_grad_norm is None:
         return None
     grads = [each.widened(each.grad) for each in parameters if each.deferred]
     squares = [torch.sum(grad * grad) for grad in grads] + ([] if rows_squared is None else [rows_squared])
     if not squares:
         return None
-    return torch.clamp(training.max_grad_norm / (torch.sqrt(functools.reduce(operator.add, squares)) + 1e-6), max=1.0)
+    return torch.clamp(spec.max_grad_norm / (torch.sqrt(functools.reduce(operator.add, squares)) + 1e-6), max=1.0)
 
 
 def _optimizer_writes(

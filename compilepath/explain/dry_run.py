@@ -12,9 +12,7 @@ from torch.optim import Optimizer
 from compilepath import frontend
 from compilepath._compat import observe
 from compilepath._compat.compiler import NOT_ONE_GRAPH
-from compilepath._compat.shapes import RESTART
 from compilepath.compiler.capture import CompiledFunction
-from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import with_rewrites
 from compilepath.compiler.settings import Settings
 from compilepath.embedding.launch.select import check_choice
@@ -26,9 +24,10 @@ from compilepath.explain.places import locate
 from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
 from compilepath.explain.samples import Samples
 from compilepath.explain.snapshot import restored
-from compilepath.explain.tables import Routes, Uses
+from compilepath.explain.tables import GraphInputs, TableReporter
 from compilepath.export.replica import unwrap
 from compilepath.kernels.cpp.build import SETUP_WARNINGS
+from compilepath.runtime.forward import compile_or_interpret
 from compilepath.step import listed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
@@ -44,30 +43,36 @@ def explain(
 ) -> Explanation:
     """The graphs, breaks, recompiles, symbols and table updates that these batches lead to. Print the result.
 
-    `batches` is one batch or several; a tuple holds a call's arguments. With `optimizer` the report is for
-    `compile_step`, and otherwise for `compile`. Nothing is trained, and the model is left as it is.
+    Nothing is trained, and the model is left as it is.
+
+    Args:
+        model: A module, a method of one, or a function.
+        batches: One batch or several. A tuple holds a call's arguments.
+        optimizer: With one or several the report is for `compile_step`, and otherwise for `compile`.
+        loss_fn: As in `compile_step`.
+        kernels: As in `compile_step`.
     """
     target, optimizers = CallTarget(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
     calls, backend = target.calls(batches), _Recorder(target, check_choice(kernels))
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
-        entry = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
+        compiled = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
 
         def run(arguments: CallArgs) -> None:
-            nonlocal entry
+            nonlocal compiled
             backend.batch, backend.samples = backend.batch + 1, Samples(target, arguments).count
             try:
-                entry(*copied(arguments))
+                compiled(*copied(arguments))
             except (*NOT_ONE_GRAPH, CompilerFailed) as error:
                 if isinstance(error, CompilerFailed):
                     backend.failures.append(causes.failure(len(backend.graphs), error))
-                entry = CompiledFunction(target.function, backend, fullgraph=False)
-                entry(*copied(arguments))
+                compiled = CompiledFunction(target.function, backend, fullgraph=False)
+                compiled(*copied(arguments))
 
         recompiles = find_recompiles(run, calls, events, target)
-        routes = Routes(target.named_modules(), optimizers, backend.uses)
-        tables = tuple(routes.tables())
-        fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *routes.fallbacks())
+        reporter = TableReporter(target, optimizers, backend.inputs)
+        tables = tuple(reporter.tables())
+        fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *reporter.fallbacks())
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
     return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.refusals), recompiles, tables, fallbacks)
 
@@ -108,20 +113,15 @@ class _Recorder:
         self.batch, self.samples = -1, 0
         self.graphs: list[Graph] = []
         self.failures: list[Fallback] = []
-        self.uses = Uses()
+        self.inputs = GraphInputs()
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return with_rewrites(graph, inputs, Settings(self.compilepath_kernels), self._compile)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        self.uses.add(graph, inputs)
-        try:
-            refuse_nested_tensors(graph)
-            compiled = observe.compile_without_inductor(graph, inputs)
-        except RESTART:
-            raise
-        except Exception as error:  # the rest of the report helps to find the part at fault
-            compiled = graph.forward
+        self.inputs.add(graph, inputs)
+        compiled, error = compile_or_interpret(observe.compile_without_inductor, graph, inputs)
+        if error:  # the rest of the report helps to find the part at fault
             self.failures.append(causes.failure(len(self.graphs), error))
         operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
         self.graphs.append(Graph(self.batch, operations, *symbols.describe(graph, self._target, self.samples)))

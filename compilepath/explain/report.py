@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from compilepath.errors import in_bytes
+
 _MAX_NAMES = 3
 _MAX_GRAPHS = 6
 
@@ -110,8 +112,8 @@ class Explanation:
             yield _some([f"{table.name} [{table.rows} x {table.width}]" for table in tables])
             yield f"  kernel: {kernel}\n  update: {detail}"
             if gradient := sum(table.dense_gradient_bytes for table in tables):
-                traffic = _bytes(sum(table.dense_traffic_bytes for table in tables))
-                yield f"  cost:   {_bytes(gradient)} of gradient, and {traffic} or more read and written every step"
+                traffic = in_bytes(sum(table.dense_traffic_bytes for table in tables))
+                yield f"  cost:   {in_bytes(gradient)} of gradient, and {traffic} or more read and written every step"
 
 
 def _entry(title: str, where: str, remedy: str) -> str:
@@ -135,8 +137,3 @@ def _some(names: list[str]) -> str:
 
 def _count(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
-
-
-def _bytes(count: int) -> str:
-    size, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / size:.1f} {unit}"

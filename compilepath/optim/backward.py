@@ -15,70 +15,24 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from compilepath._compat import autograd
-from compilepath._compat.modules import attached_hooks, attached_optimizers
+from compilepath._compat.modules import attached_optimizers
 from compilepath.embedding.batch import Call
 from compilepath.embedding.ops.lookup import Lookup
 from compilepath.embedding.tables import TableSet
 from compilepath.errors import warn_slow
-from compilepath.guard import Guard
 from compilepath.interrupts import deferred_interrupts
-from compilepath.optim import rows, slots
+from compilepath.optim import rows
 from compilepath.optim.lazy_gradient import lazy_gradients
+from compilepath.optim.planner import RowPlan, Stage, Use
 
 
-class _Routes:
-    """How each trainable table of some lookups gets its gradient."""
-
-    def __init__(self, called: Sequence[TableSet]) -> None:
-        self.guard = Guard()
-        self.through_autograd: list[Tensor] = []
-        self.obstacle: str | None = None
-        fused = []
-        for table in {id(table): table for tables in called for table in tables.parameters}.values():
-            if not table.requires_grad:
-                continue
-            try:
-                slot = self._fusable(table)
-            except slots.NeedsEager as obstacle:
-                slot, self.obstacle = None, str(obstacle)
-            if slot is None:
-                self.through_autograd.append(table)
-            else:
-                fused.append(slot)
-        try:
-            if fused:
-                slots.require_no_global_hooks(self.guard)
-            self.updater = rows.RowUpdater(fused)
-        except slots.NeedsEager as obstacle:
-            self.through_autograd += [slot.parameter for slot in fused]
-            self.updater, self.obstacle = rows.RowUpdater([]), str(obstacle)
-        self.fused = frozenset(map(id, self.updater.tables))
-        self.linked = frozenset(map(id, self.through_autograd))
-
-    def _fusable(self, table: Tensor) -> slots.Slot | None:
-        owner = slots.attached_owner(table, self.guard)
-        if owner is None or not self.guard.size(attached_hooks(table)):
-            return None
-        if self.guard.gradient_hooks(table):
-            raise slots.NeedsEager("a table has a gradient hook")
-        if self.guard.value(_has_gradient, table):
-            return None  # eager adds to it this once, then clears it
-        rule = owner.rule()
-        if rule is None or rule.row_action is None:
-            raise slots.NeedsEager(f"{type(owner.optimizer).__name__} moves rows that the batch did not touch")
-        return slots.read_slot(table, owner, self.guard)
-
-    @classmethod
-    def of(cls, called: Sequence[TableSet]) -> "_Routes":
-        key = (cls, *dict.fromkeys(called))
-        routes = called[0].plans.get(key)
-        if routes is None or not (routes.guard.holds() and routes.updater.schedule.holds()):
-            routes = called[0].remember(key, cls(called))
-        return routes
-
-
-def _has_gradient(table: Tensor) -> bool:
-    return table.grad is not None
+def _plan_for(called: Sequence[TableSet]) -> RowPlan:
+    key = (Stage.BACKWARD, *dict.fromkeys(called))
+    plan = called[0].plans.get(key)
+    if plan is None or not plan.holds():
+        tables = {id(table): table for each in called for table in each.parameters if table.requires_grad}
+        plan = called[0].remember(key, RowPlan(Stage.BACKWARD, (), map(Use, tables.values())))
+    return plan
 
 
 @dataclass
@@ -127,10 +81,10 @@ class _Pass:
         """Updates what can be fused. Returns the gradients that autograd must still deliver."""
         called, calls = [each.tables for each in received], [each.call for each in received]
         rows.run_own_updates(called, calls)
-        routes = _Routes.of(called)
-        updater, unfused = routes.updater, routes.through_autograd
+        plan = _plan_for(called)
+        updater, unfused = plan.updater, plan.eager_tables
         taken = set(self.direct).union(*(each.delivered or () for each in received))
-        if not taken.isdisjoint(routes.fused):
+        if taken and not taken.isdisjoint(map(id, updater.tables)):
             unfused = unfused + [table for table in updater.tables if id(table) in taken]
             updater = rows.RowUpdater([slot for slot in updater.slots if id(slot.parameter) not in taken])
         updater.step(called, calls)
@@ -160,26 +114,27 @@ class _Link(torch.autograd.Function):
     """Makes a lookup's handle depend on tables, so that hooks, DDP and `torch.autograd.grad` reach them."""
 
     @staticmethod
-    def forward(ctx: Any, lookup: "TrainedLookup", routes: _Routes, handle: Tensor, *tables: Tensor) -> Tensor:
-        ctx.lookup, ctx.tables, ctx.linked = lookup, tables, routes.linked
+    def forward(ctx: Any, lookup: "TrainedLookup", handle: Tensor, *tables: Tensor) -> Tensor:
+        ctx.lookup, ctx.tables = lookup, tables
         return handle.clone()
 
     @staticmethod
     @torch.compiler.disable  # compiled autograd would trace it
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         own = [each for each in _Pass.current().received if each.lookup is ctx.lookup and each.delivered is None]
+        linked = frozenset(map(id, ctx.tables))
         for each in own:
-            each.delivered = ctx.linked
+            each.delivered = linked
         read = {key for each in own for key in each.tables.uses}  # as in eager, the others get no gradient
         grads = iter(_gradients([table for table in ctx.tables if id(table) in read], own))
-        return None, None, grad, *(next(grads) if id(table) in read else None for table in ctx.tables)
+        return None, grad, *(next(grads) if id(table) in read else None for table in ctx.tables)
 
 
 class TrainedLookup(Lookup):
     def __init__(self) -> None:
         super().__init__()
         self._warned = False
-        self._guarded: _Routes | None = None
+        self._intercepted: RowPlan | None = None
         self._release: Any = None
         self._looked_up: TableSet | None = None  # as they were in the last forward pass
         with torch.inference_mode(False), torch.enable_grad():
@@ -187,12 +142,12 @@ class TrainedLookup(Lookup):
 
     def linked_handle(self) -> Tensor:
         """The handle to give a graph that autograd will differentiate."""
-        self._looked_up, routes = self.tables, _Routes.of([self.tables])
-        if routes is not self._guarded:
-            self._intercept(routes)
-        if not routes.through_autograd:
+        self._looked_up, plan = self.tables, _plan_for([self.tables])
+        if plan is not self._intercepted:
+            self._intercept(plan)
+        if not plan.eager_tables:
             return self.handle
-        return _Link.apply(self, routes, self.handle, *routes.through_autograd)
+        return _Link.apply(self, self.handle, *plan.eager_tables)
 
     def receive(self, features: Sequence[int], call: Call) -> None:
         self._refresh_for_backward()
@@ -212,14 +167,15 @@ class TrainedLookup(Lookup):
         """Whether the running backward pass is one that would accumulate into these tables."""
         return autograd.will_accumulate(self._accumulator)
 
-    def _intercept(self, routes: _Routes) -> None:
-        if routes.obstacle and not self._warned:
+    def _intercept(self, plan: RowPlan) -> None:
+        reasons = plan.obstacles + [each.reason for each in plan.decisions if each.owner and each.reason]
+        if reasons and not self._warned:
             self._warned = True
-            warn_slow(f"tables get dense gradients and their own optimizer's step, because {routes.obstacle}.")
+            warn_slow(f"tables get dense gradients and their own optimizer's step, because {reasons[0]}.")
         if self._release is not None:
             self._release()
-        hooks = [_hold_direct_gradient(table, self._accumulator) for table in routes.updater.tables]
-        self._guarded, self._release = routes, finalize(self, _remove_all, hooks)
+        hooks = [_hold_direct_gradient(table, self._accumulator) for table in plan.updater.tables]
+        self._intercepted, self._release = plan, finalize(self, _remove_all, hooks)
 
 
 def _hold_direct_gradient(table: Tensor, lookup_accumulator: Node) -> tuple[Node, Any]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -19,10 +19,9 @@ from compilepath._compat import patches, storageless
 from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
-from compilepath.errors import log
-from compilepath.guard import Guard
 from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows, slots
+from compilepath.optim.planner import RowPlan, Stage, Use
 
 aten = torch.ops.aten
 
@@ -161,32 +160,16 @@ def _hook_optimizers() -> None:
     slots.OWN_STEP_HOOKS.update((_before_step, _after_step))
 
 
-class _Plan:
-    """Which of some tables one optimizer can update by row."""
-
-    def __init__(self, optimizer: Optimizer, gradients: Sequence[tuple[Tensor, _Contents]]) -> None:
-        self.guard = Guard()
-        self.updater = rows.RowUpdater([])
-        try:
-            slots.require_no_global_hooks(self.guard)
-            owners = slots.read_owners([optimizer], self.guard)
-            by_row = []
-            for table, contents in gradients:
-                if (rule := owners[id(table)].rule()) and rule.row_action:
-                    self.guard.memory(table)
-                    if not _still_fits(table, contents.like):
-                        raise slots.NeedsEager("a table changed its shape, type or device after the backward pass")
-                    by_row.append(table)
-            self.updater = rows.RowUpdater([slots.read_slot(t, owners[id(t)], self.guard) for t in by_row])
-            reason = "it moves rows that the batch did not touch"
-        except slots.NeedsEager as obstacle:
-            reason = str(obstacle)
-        if len(self.updater.tables) < len(gradients) and optimizer not in _explained:
-            _explained[optimizer] = True
-            log.warning("compilepath: %s gets dense table gradients: %s", type(optimizer).__name__, reason)
-
-    def holds(self) -> bool:
-        return self.guard.holds() and self.updater.schedule.holds()
+def _new_plan(optimizer: Optimizer, gradients: Sequence[tuple[Tensor, _Contents]]) -> RowPlan:
+    changed = "a table changed its shape, type or device after the backward pass"
+    uses = [Use(table, needs_gradient="" if _still_fits(table, each.like) else changed) for table, each in gradients]
+    plan = RowPlan(Stage.OPTIMIZER, [optimizer], uses)
+    for table in plan.updater.tables:
+        plan.guard.memory(table)
+    if plan.eager_tables and optimizer not in _explained:
+        _explained.add(optimizer)
+        plan.log_dense_gradients(lambda use: True)
+    return plan
 
 
 def _still_fits(table: Tensor, like: Tensor) -> bool:
@@ -199,7 +182,7 @@ class _RowUpdate(NamedTuple):
     calls: tuple[Call, ...]
 
 
-_explained: "WeakKeyDictionary[Optimizer, bool]" = WeakKeyDictionary()
+_explained: "WeakSet[Optimizer]" = WeakSet()
 # For the length of SparseAdam's step: each table, the sparse gradient that it was given, and its own.
 _made_sparse: "WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor, Tensor]]]" = WeakKeyDictionary()
 _ROW_UPDATES = "_compilepath_row_updates"
@@ -247,10 +230,10 @@ def _plan_row_updates(optimizer: Optimizer, gradients: list[tuple[Tensor, _Conte
     for together in by_calls.values():
         first = together[0][1]
         # Kept with the tables, because a plan refers to its optimizer and so could not be keyed by it weakly.
-        home, key = first.called[0].origin(), (_Plan, id(optimizer), *(id(table) for table, _ in together))
+        home, key = first.called[0].origin(), (Stage.OPTIMIZER, id(optimizer), *(id(table) for table, _ in together))
         plan = home.plans.get(key) if home else None
         if plan is None or not plan.holds():
-            plan = _Plan(optimizer, together)
+            plan = _new_plan(optimizer, together)
             if home:
                 home.remember(key, plan)
         updates.append(_RowUpdate(plan.updater, first.called, first.calls))

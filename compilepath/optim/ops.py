@@ -21,27 +21,27 @@ def _calls(lists: tuple[list[Any], ...]) -> list[Call]:
 
 # The compiler cannot see that lookups read the tables. `after` lists their results, so that they run first.
 def _update_tables(
-    plan: Tensor, after: list[Tensor], valid: Tensor | None, scale: Tensor | None, *calls: list[Any]
+    updater: Tensor, after: list[Tensor], valid: Tensor | None, scale: Tensor | None, *calls: list[Any]
 ) -> None:
-    owner_of(plan).update(_calls(calls), valid, scale)
+    owner_of(updater).update(_calls(calls), valid, scale)
 
 
 update_tables = define(
-    f"update_tables(Tensor(a!) plan, Tensor[] after, Tensor? valid, Tensor? scale, {_CALLS}) -> ()",
+    f"update_tables(Tensor(a!) updater, Tensor[] after, Tensor? valid, Tensor? scale, {_CALLS}) -> ()",
     _update_tables,
     lambda *arguments: None,
 )
 
 # For tables whose optimizer moves rows that the batch did not touch.
 dense_gradients = define(
-    f"dense_gradients(Tensor plan, Tensor[] after, Tensor[] tables, {_CALLS}) -> Tensor[]",
-    lambda plan, after, tables, *calls: owner_of(plan).dense_gradients(_calls(calls)),
-    lambda plan, after, tables, *calls: [table.new_empty(table.shape) for table in tables],
+    f"dense_gradients(Tensor updater, Tensor[] after, Tensor[] tables, {_CALLS}) -> Tensor[]",
+    lambda updater, after, tables, *calls: owner_of(updater).dense_gradients(_calls(calls)),
+    lambda updater, after, tables, *calls: [table.new_empty(table.shape) for table in tables],
 )
 
 # What the tables that are updated by row add to the norm that gradients are clipped by.
 squared_norm = define(
-    f"squared_norm(Tensor plan, {_CALLS}) -> Tensor",
-    lambda plan, *calls: owner_of(plan).squared_norm(_calls(calls)),
-    lambda plan, grads, *rest: grads[0].new_empty((), dtype=torch.float32),
+    f"squared_norm(Tensor updater, {_CALLS}) -> Tensor",
+    lambda updater, *calls: owner_of(updater).squared_norm(_calls(calls)),
+    lambda updater, grads, *rest: grads[0].new_empty((), dtype=torch.float32),
 )

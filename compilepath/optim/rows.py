@@ -12,7 +12,7 @@ from compilepath.embedding.tables import TableSet, Target, Targets, UpdateArgs, 
 from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action
 from compilepath.optim.schedule import Schedule, Upload
-from compilepath.optim.slots import NeedsEager, Slot
+from compilepath.optim.slots import Slot
 
 _REMEMBERED_CALL_PATTERNS = 64
 
@@ -38,11 +38,8 @@ class RowUpdater:
     """Applies slots whose rules have a `row_action`, in place."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        if not all(tensor.is_contiguous() for slot in slots for tensor in slot.tensors):
-            raise NeedsEager("a table's optimizer state is not contiguous")
         self.slots = slots
         self.tables = [slot.parameter for slot in slots]
-        require_apart(self.tables)
         self.schedule = Schedule(slots, by_row=True)
         self._targets: dict[tuple[TableSet, ...], Targets] = {}
         self._measured: _Measured | None = None
@@ -125,7 +122,7 @@ def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], ca
     """`tables` gives each one's shape and type, by the id of its parameter."""
     grads = [table.new_zeros(table.shape) for table in tables.values()]
     targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
-    ascend = coefficient_tensor([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), called[0].device)
+    ascend = transfers.constant([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), torch.float32, called[0].device)
     called[0].kernels.merge(group_targets(called, targets), calls, UpdateArgs(ascend))
     return grads
 
@@ -148,18 +145,15 @@ def sparse_gradient(key: int, table: Tensor, called: Sequence[TableSet], calls: 
     return torch.sparse_coo_tensor(torch.cat(ids)[None], values, table.shape, check_invariants=False)
 
 
-def require_apart(tables: Sequence[Tensor], others: Sequence[Tensor] = ()) -> None:
+def overlap(tables: Sequence[Tensor], others: Sequence[Tensor] = ()) -> bool:
     """Kernels write to tables by address, so nothing else may be a view of one."""
     spans = sorted((*_span(t), is_table) for ts, is_table in ((tables, True), (others, False)) for t in ts if t.numel())
     for (device, _, end, first_is_table), (next_device, begin, _, second_is_table) in pairwise(spans):
         if device == next_device and begin < end and (first_is_table or second_is_table):
-            raise NeedsEager("a table shares its memory with another tensor")
+            return True
+    return False
 
 
 def _span(tensor: Tensor) -> tuple[str, int, int]:
     elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
-
-
-def coefficient_tensor(numbers: list[float], device: torch.device) -> Tensor:
-    return transfers.constant(numbers, torch.float32, device)

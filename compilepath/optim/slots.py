@@ -38,6 +38,11 @@ class Owner:
     def rule(self) -> Rule | None:
         return RULES[type(self.optimizer)](plain_numbers(self.group))
 
+    def __str__(self) -> str:
+        options = [name for name in ("momentum", "weight_decay") if self.group.get(name)]
+        name = type(self.optimizer).__name__ + (f" with {' and '.join(options)}" if options else "")
+        return f"in-backward {name}" if self.in_backward else name
+
 
 @dataclass(eq=False)
 class Slot:
@@ -62,16 +67,14 @@ def plain_numbers(group: Group) -> Group:
     return plain
 
 
-def read_owners(optimizers: Iterable[Optimizer], guard: Guard) -> dict[int, Owner]:
-    """By the id of each parameter of these ordinary optimizers."""
-    owners: dict[int, Owner] = {}
-    for optimizer in _innermost(optimizers, guard):
+def read_owners(outermost: Optimizer, guard: Guard, owners: dict[int, Owner]) -> None:
+    """Adds to `owners`, by the id of each parameter of this ordinary optimizer."""
+    for optimizer in _innermost([outermost], guard):
         for group in _groups(optimizer, guard):
             for parameter in guard.members(guard.item(group, "params")):
                 if id(parameter) in owners:
                     raise NeedsEager("a parameter belongs to two optimizers or groups")
                 owners[id(parameter)] = Owner(optimizer, group, in_backward=False)
-    return owners
 
 
 def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:
@@ -90,10 +93,10 @@ def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:
     return Owner(optimizer, _groups(optimizer, guard)[0], in_backward=True)
 
 
-def require_no_global_hooks(guard: Guard) -> None:
-    for hooks in modules.GLOBAL_STEP_HOOKS:
-        if guard.size(hooks) and not OWN_STEP_HOOKS.issuperset(hooks.values()):
-            raise NeedsEager("a global optimizer step hook is registered")
+def has_global_hooks(guard: Guard) -> bool:
+    return any(
+        guard.size(hooks) and not OWN_STEP_HOOKS.issuperset(hooks.values()) for hooks in modules.GLOBAL_STEP_HOOKS
+    )
 
 
 def _innermost(optimizers: Iterable[Optimizer], guard: Guard) -> Iterator[Optimizer]:
@@ -133,10 +136,8 @@ def _groups(optimizer: Optimizer, guard: Guard) -> list[Group]:
     return groups
 
 
-def read_slot(parameter: Tensor, owner: Owner, guard: Guard) -> Slot:
-    name, rule = type(owner.optimizer).__name__, owner.rule()
-    if rule is None:
-        raise NeedsEager(f"{name} has options that do not run in a graph")
+def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard) -> Slot:
+    name = type(owner.optimizer).__name__
     if type(parameter) not in (Tensor, torch.nn.Parameter, *VIEWS) or not parameter.is_floating_point():
         raise NeedsEager(f"a parameter is a {type(parameter).__name__} of {parameter.dtype}")
     if not rule.state_names:

@@ -11,14 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from compilepath._compat import torchrec_pipeline as gates
+from compilepath.compiler.routes import Route
 from compilepath.compiler.settings import Settings
-from compilepath.distributed import Exchange, streams
+from compilepath.distributed import streams
 from compilepath.errors import InvalidBatchError
 from compilepath.interrupts import deferred_interrupts
 from compilepath.pipeline.windows import GatedAccumulation
 from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.updater import Training
-from compilepath.step import Step, listed
+from compilepath.runtime.training import SparseDataDist
+from compilepath.step import Recipe, listed
 from compilepath.wrapper import eager_module
 
 _DEPTH = 3  # one batch computes, the next is on its way to other ranks, and the last on its way to the device
@@ -58,7 +59,7 @@ class _Turn:
     batch: Any = None
     arrived: streams.Event = None
     error: Exception | None = None
-    exchange: Exchange | None = None
+    dist: SparseDataDist | None = None
 
 
 class CompiledAutogradPipeline:
@@ -66,6 +67,15 @@ class CompiledAutogradPipeline:
 
     The model, or `custom_model_fwd`, takes a batch and returns `(losses, output)`. The losses are summed. With
     `mode="reduce-overhead"`, a model without hooks trains in one graph, which is replayed as `compile_step`'s is.
+
+    Args:
+        model: Sharded or not.
+        optimizer: One, several, None, or the optimizer of TorchRec's `GradientAccumulationWrapper`.
+        device: Where batches are copied to.
+        execute_all_batches: Whether the batches in flight train when the loader ends, or wait for the next one.
+        custom_model_fwd: Called on a batch in place of the model.
+        kernels, mode, options: As in `compile_step`.
+        stock_tuning: `TrainPipelineSparseDist`'s other arguments, which change no result and are ignored.
     """
 
     def __init__(
@@ -108,15 +118,15 @@ class CompiledAutogradPipeline:
             loss = torch.sum(losses, dim=0)
             return loss * 2 if is_gated else loss, output  # see `GatedAccumulation`
 
-        training = Training(optimizers, None, accumulation)
-        self._step = Step(eager_module(model), loss_fn, training, self._settings, captures=not self._settings.replays)
+        routes = tuple(Route) if self._settings.replays else (Route.TWO_GRAPHS,)
+        self._trainer = Recipe(model, optimizers, loss_fn, None, self._settings, routes).new_trainer(accumulation)
         self._given_model, self._given_optimizer, self._accumulation = model, optimizer, accumulation
 
     def _rebuild(self, model: nn.Module, optimizer: Any) -> None:
         if self._accumulation.is_waiting():
             raise RuntimeError("the pipeline's model or optimizer cannot be replaced inside an accumulation window")
-        self._step.check()
-        self._drop_exchanges()
+        self._trainer.check()
+        self._drop_dists()
         self._build(model, optimizer)
 
     # TorchRec's wrappers and example loops read and set these two.
@@ -163,7 +173,7 @@ class CompiledAutogradPipeline:
 
     def detach(self) -> nn.Module:
         """Returns the model, which the pipeline never changed. Batches that were read ahead keep their turns."""
-        self._step.check()
+        self._trainer.check()
         return self._model
 
     def attach(self, model: nn.Module | None = None, sparse_dist: bool = True) -> None:
@@ -173,7 +183,7 @@ class CompiledAutogradPipeline:
 
     def reset(self) -> None:
         """Forgets the batches that were read ahead."""
-        self._drop_exchanges()
+        self._drop_dists()
         self._turns.clear()
         self._outputs.clear()
         self._loader, self._exhausted = None, False
@@ -199,17 +209,17 @@ class CompiledAutogradPipeline:
         if self._turns and self._turns[0].error is not None:
             raise self._turns.popleft().error  # type: ignore[misc]
         if not self._turns or (self._exhausted and not self._executes_all and len(self._batches()) < _DEPTH):
-            self._step.check()
+            self._trainer.check()
             self._exhausted = False  # the same iterator may have more next time, as with persistent workers
             raise StopIteration
         # A GPU gets this step before the host waits for anything that comes after the last one.
         on_gpu = self._device.type == "cuda"
-        self._exchange_ahead(ids=1 if on_gpu else 2, sizes=2 if on_gpu else 3)
+        self._distribute_ahead(ids=1 if on_gpu else 2, sizes=2 if on_gpu else 3)
         turn = self._turns.popleft()
         if turn.error is not None:
             raise turn.error
         output = self._compute(turn)
-        self._exchange_ahead(ids=1, sizes=1)
+        self._distribute_ahead(ids=1, sizes=1)
         return output
 
     def _compute(self, turn: _Turn) -> Any:
@@ -217,7 +227,7 @@ class CompiledAutogradPipeline:
         trains, window = self._model.training, self._accumulation
         try:
             with window.batch() if trains and isinstance(window, GatedAccumulation) else contextlib.nullcontext():
-                return self._step._finish(turn.exchange, (turn.batch,), {}, trains)[1]
+                return self._trainer.finish(turn.dist, (turn.batch,), {}, trains)[1]
         except (KeyboardInterrupt, SystemExit):  # from the model's code, or a signal repeated to stop a compilation
             self._turns.appendleft(turn)
             raise
@@ -239,20 +249,20 @@ class CompiledAutogradPipeline:
     def _batches(self) -> list[_Turn]:
         return [turn for turn in self._turns if turn.error is None]
 
-    def _exchange_ahead(self, ids: int, sizes: int) -> None:
+    def _distribute_ahead(self, ids: int, sizes: int) -> None:
         """Sees to it that this many of the coming batches have sent their ids, and this many their sizes."""
-        for place, turn in enumerate(self._batches()[:sizes] if self._step._sharded else ()):
+        for place, turn in enumerate(self._batches()[:sizes] if self._trainer.training.sharded else ()):
             try:
-                turn.exchange = turn.exchange or self._step._start((turn.batch,), {}, turn.arrived)
-                if turn.exchange and place < ids:
-                    turn.exchange.advance()
+                turn.dist = turn.dist or self._trainer.start((turn.batch,), {}, turn.arrived)
+                if turn.dist and place < ids:
+                    turn.dist.advance()
             except Exception as error:
                 turn.error = error
 
-    def _drop_exchanges(self) -> None:
+    def _drop_dists(self) -> None:
         """Each is finished first, so that every rank has run the same collectives."""
         for turn in self._turns:
-            exchange, turn.exchange = turn.exchange, None
-            if exchange is not None:
-                with contextlib.suppress(InvalidBatchError), exchange:
+            dist, turn.dist = turn.dist, None
+            if dist is not None:
+                with contextlib.suppress(InvalidBatchError), dist:
                     pass

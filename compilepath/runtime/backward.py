@@ -1,8 +1,9 @@
 """Compiles a backward pass that compiled autograd captured, with the user's hooks and every optimizer."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -10,19 +11,16 @@ from torch import Tensor, fx
 from compilepath._compat import compiled_autograd, compiler, shapes
 from compilepath._compat.compiled_autograd import Captured
 from compilepath.compiler.capture import CompiledFunction
-from compilepath.compiler.gradients import Gradients, origin
+from compilepath.compiler.gradients import gradients_of_backward, mark_gradients
 from compilepath.compiler.hook_ops import run_activation_hook
-from compilepath.compiler.nodes import calls_to
-from compilepath.compiler.settings import Settings
-from compilepath.embedding.error_flags import Report
-from compilepath.embedding.ops.fbgemm import fbgemm_backward
-from compilepath.embedding.ops.lookup import hand_over
+from compilepath.compiler.routes import Cause, Hooks, Refusal, attempt, raising_when_run, refuse, require_tracing
+from compilepath.embedding import error_flags
 from compilepath.errors import OptimizerStateError
 from compilepath.guard import Guard
-from compilepath.kernels.library import new_handle, owner_if_handle, owner_of
+from compilepath.kernels.library import new_handle
 from compilepath.optim.hooks import own_copy
-from compilepath.runtime.program import Declined, Outdated, Program, raising_when_run, require_tracing
-from compilepath.runtime.updater import Hooks, Training
+from compilepath.runtime.program import Program
+from compilepath.runtime.training import Training
 
 # A traced hook that reads a changing number costs a second compilation. One that costs a third would go on.
 _MAX_TRACES_OF_HOOKS = 2
@@ -35,19 +33,28 @@ def _always_valid(device: torch.device) -> Tensor:
         return torch.ones((), dtype=torch.bool, device=device)
 
 
-@torch.compiler.allow_in_graph
-def _results_marker(valid: Tensor, handle: Tensor, *grads: Tensor | None) -> Tensor:
-    return valid.clone()
+class ForwardPass(NamedTuple):
+    """One that has run, and waits for its backward pass."""
+
+    inputs: Sequence[Any]
+    trainable: Mapping[int, bool]  # see `trainable_inputs`
+    loss: Tensor
+    seed: Tensor
+    reports: list[error_flags.Report]
+
+    def backward_uncompiled(self) -> None:
+        for report in self.reports:
+            error_flags.submit(report)
+        compiled_autograd.backward_uncompiled(self.loss, self.seed)
 
 
 class Backward:
     """Hooks are traced if they only compute a gradient. If any does more, the graph calls them all as they are."""
 
-    def __init__(self, graph: fx.GraphModule, sources: list[int], settings: Settings, training: Training) -> None:
+    def __init__(self, graph: fx.GraphModule, training: Training) -> None:
         self.handle = new_handle(self)
-        self._graph, self._sources, self._settings, self._training = graph, sources, settings, training
+        self._graph, self._training = graph, training
         self._has_hooks = compiled_autograd.has_hooks(graph)
-        self._running: tuple[Captured, Sequence[Any], list[Report]]
         self._start_over(Hooks.TRACED)
 
     def _start_over(self, hooks: Hooks) -> None:
@@ -61,63 +68,55 @@ class Backward:
             chain = [handle]
             arguments = (inputs, [each.size(0) if isinstance(each, Tensor) else each for each in carriers], *rest)
             grads = function(*arguments, chain) if calls else function(*arguments)
-            _results_marker(valid, chain[0], *grads)
+            mark_gradients(valid, chain[0], *grads)
 
         def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return raising_when_run(lambda: self._compile(graph, inputs))
 
-        self._entry = CompiledFunction(backward, backend, fullgraph=True, marks=False)
+        self._function = CompiledFunction(backward, backend, fullgraph=True, marks=False)
 
-    def run(self, captured: Captured, inputs: Sequence[Any], reports: list[Report], device: torch.device) -> None:
-        """`inputs`, `reports` and `device` are the forward pass's. Raises `Declined`."""
-        self._running = (captured, inputs, reports)
-        flags = [~each.cells.any() for each in reports]
-        valid = functools.reduce(torch.logical_and, flags) if flags else _always_valid(device)
+    def run(self, captured: Captured, forward: ForwardPass) -> Refusal | None:
+        self._captured, self._forward = captured, forward
+        flags = [~each.cells.any() for each in forward.reports]
+        valid = functools.reduce(torch.logical_and, flags) if flags else _always_valid(forward.loss.device)
         try:
-            while not self._attempt(valid, captured):
-                pass
-        finally:
-            del self._running
-
-    def _attempt(self, valid: Tensor, captured: Captured) -> bool:
-        try:
-            with torch.no_grad(), compiler.autocast_off():
-                self._entry(valid, self.handle, captured.inputs, list(map(_carrier, captured.sizes)), *captured[3:])
-            return True
-        except Outdated:
-            self._start_over(self._hooks)
+            return self._train(valid, captured)
         except OptimizerStateError:
             self._start_over(self._hooks)
             raise
-        except compiler.COMPILER_FAILURES:
-            if all(each.numel() for each in captured.inputs):
-                raise
+        finally:
+            del self._captured, self._forward
+
+    def _train(self, valid: Tensor, captured: Captured) -> Refusal | None:
+        sizes = list(map(_carrier, captured.sizes))
+        arguments = (valid, self.handle, captured.inputs, sizes, captured.scalars, captured.hooks, captured.packed)
+        with torch.no_grad(), compiler.autocast_off():
+            refusal = attempt(lambda: self._function(*arguments), "the backward pass")
+        if refusal is None or refusal.cause is Cause.NEEDS_EAGER:
+            return refusal
+        for_hook = refusal.cause is Cause.HOOK or (refusal.cause is Cause.GRAPH_BREAK and self._has_hooks)
+        if refusal.cause is Cause.OUTDATED or (for_hook and self._hooks is Hooks.TRACED):
+            self._start_over(Hooks.CALLED if for_hook else self._hooks)
+            return self._train(valid, captured)
+        if refusal.cause is Cause.COMPILER_FAILED and not all(each.numel() for each in captured.inputs):
             # An empty activation has strides of its own, so torch traces again, and may then divide by its size.
-            raise Declined("torch cannot compile the backward pass of a batch with an empty feature", None) from None
-        except (Declined, *compiler.NOT_ONE_GRAPH) as error:
-            if not isinstance(error, Declined):
-                reason = f"compiled autograd cannot trace the backward pass ({str(error).splitlines()[0]})"
-                error = Declined(reason, Guard(), self._has_hooks)
-            if self._hooks is Hooks.CALLED or not error.for_hook:
-                raise error from None
-            self._start_over(Hooks.CALLED)
-        return False
+            return replace(refusal, reason="torch cannot compile the backward pass of a batch with an empty feature")
+        return replace(refusal, guard=Guard())  # which holds for good
 
     def _compile(self, traced: fx.GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
-        inputs = self._running[1]
-        gradients = _gradients(traced, arguments, inputs, self._sources)
+        gradients = gradients_of_backward(traced, arguments, self._forward.inputs, self._forward.trainable)
         self._traces += 1
         if self._has_hooks and self._hooks is Hooks.TRACED:
             writes = any(map(compiler.writes_in_place, gradients.graph.graph.nodes))
             if writes or compiled_autograd.trace_changed_python_state() or self._traces > _MAX_TRACES_OF_HOOKS:
-                raise Declined("a hook does more than compute a gradient", None, for_hook=True)
-        program = Program(gradients, inputs, self._settings, self._training, hooks=self._hooks)
-        return lambda *arguments: program.run(self._running[1], arguments, self._running[2])
+                refuse(Refusal(Cause.HOOK, "a hook does more than compute a gradient"))
+        program = Program(gradients, None, self._forward.inputs, self._training, self._hooks)
+        return lambda *arguments: program.run(self._forward.inputs, arguments, self._forward.reports)
 
     def run_activation_hook(self, site: int, grads: list[Tensor | None], sizes: list[int]) -> list[Tensor]:
         """For the operator of that name."""
         run, copies = self._sites[site], iter([each if each is None else own_copy(each) for each in grads])
-        hooks = self._running[0].hooks
+        hooks = self._captured.hooks
         if sizes:  # a module's
             results = run(hooks, None, *(tuple(next(copies) for _ in range(size)) for size in sizes))
         else:
@@ -148,30 +147,3 @@ def _call_activation_hook(chain: list[Tensor], site: int, grad: Tensor | None, *
         return results[0]
     remaining = iter(results)
     return tuple(None if each is None else next(remaining) for each in tuples[0])
-
-
-def _gradients(
-    traced: fx.GraphModule, arguments: Sequence[Any], inputs: Sequence[Any], sources: list[int]
-) -> Gradients:
-    (marker,) = calls_to(traced.graph, _results_marker)
-    output: Any = traced.graph.output_node()
-    count = len(output.args[0])
-    output.args = ((*output.args[0], *marker.args),)
-    traced.graph.erase_node(marker)
-    fakes = compiler.fake_inputs(arguments)
-    graph = compiler.trace_to_aten(lambda *each: compiler.replay(traced, each), fakes)
-    graph.graph.set_codegen(fx.CodeGen())
-
-    results: Any = graph.graph.output_node().args[0]
-    valid, handle, *found = results[count:]
-    grads = {at: grad for at, grad in zip(sources, found) if grad is not None and not owner_if_handle(inputs[at])}
-    placeholders = list(graph.graph.find_nodes(op="placeholder"))
-    positions = {id(value): position for position, value in enumerate(inputs)}
-    lookups = [
-        (positions[id(owner_of(arguments[placeholders.index(origin(node.all_input_nodes[0]))]).handle)], node)
-        for node in calls_to(graph.graph, hand_over)
-    ]
-    of_tables: list[Any] = [node.args[1] for _, node in lookups] + [
-        node.args[2] for node in calls_to(graph.graph, fbgemm_backward)
-    ]
-    return Gradients(graph, fakes, list(results[:count]), grads, lookups, valid, [handle, *grads.values(), *of_tables])

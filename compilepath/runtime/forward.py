@@ -9,7 +9,7 @@ from torch import fx
 
 from compilepath._compat import shapes
 from compilepath.compiler.nodes import refuse_nested_tensors
-from compilepath.compiler.rewrites import with_rewrites
+from compilepath.compiler.rewrites import Compiler, with_rewrites
 from compilepath.compiler.settings import Settings
 from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.kernels.library import owner_if_handle, owner_of
@@ -35,7 +35,9 @@ class ForwardBackend:
             undo()
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = self._compile_or_interpret(graph, inputs)
+        compiled, error = compile_or_interpret(self.settings.compile, graph, inputs)
+        if error:
+            warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)
         if any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
             compiled = awaiting_checks()(compiled)  # the host waits for the checks once the whole graph is queued
         handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
@@ -54,12 +56,14 @@ class ForwardBackend:
         enables_grad = any("grad_enabled" in getattr(node.target, "__name__", "") for node in graph.graph.nodes)
         return run
 
-    def _compile_or_interpret(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        try:
-            refuse_nested_tensors(graph)
-            return self.settings.compile(graph, inputs)
-        except (shapes.RESTART, SlowPathWarning):
-            raise
-        except Exception as error:
-            warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)
-            return graph.forward
+
+def compile_or_interpret(
+    compiler: Compiler, graph: fx.GraphModule, inputs: Sequence[Any]
+) -> tuple[Callable[..., Any], Exception | None]:
+    try:
+        refuse_nested_tensors(graph)
+        return compiler(graph, inputs), None
+    except (shapes.RESTART, SlowPathWarning):
+        raise
+    except Exception as error:
+        return graph.forward, error

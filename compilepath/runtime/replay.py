@@ -122,13 +122,9 @@ class Replayer:
     ) -> None:
         self._compiled, self._roles, self._recorder, self._device = compiled, roles, recorder, device
         self._awaited = awaited
-        self._counts, self._counted = self.new_counts(roles, device), [(0, 0)] * len(roles.counted)
+        self._counts, self._counted = roles.new_counts(device), [(0, 0)] * len(roles.counted)
         self._failed = False
         self._moving = {*roles.copied, *roles.padded, *(size for sizes in roles.padded.values() for size in sizes)}
-
-    @staticmethod
-    def new_counts(roles: Roles, device: torch.device) -> Tensor:
-        return torch.zeros((len(roles.counted), 2), dtype=torch.int64, device=device)
 
     def forget(self) -> None:
         self._recorder.forget(self)

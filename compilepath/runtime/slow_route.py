@@ -11,10 +11,10 @@ from compilepath._compat.compiler import autocast_off
 from compilepath._compat.frames import compile_lock
 from compilepath.compiler.gradients import NoLoss, loss_in
 from compilepath.optim import slots
-from compilepath.runtime.updater import Training
+from compilepath.runtime.training import Training
 
 
-def finish_in_parts(training: Training, output: Any, backward: Callable[[], None] | None = None) -> Any:
+def finish(training: Training, output: Any, backward: Callable[[], None] | None = None) -> Any:
     """Trains on a forward pass's output. `backward` stands in for that of the output's loss."""
     accumulation = training.accumulation
     loss: Any = loss_in(output)

@@ -1,73 +1,50 @@
-"""Compiles a step's forward pass alone, and leaves its backward pass to compiled autograd."""
+"""The route of two graphs: the forward pass alone, then the backward pass that compiled autograd captures."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from compilepath._compat import compiled_autograd
+from compilepath import frontend
+from compilepath._compat import compiled_autograd, shapes
 from compilepath._compat.autograd import calling_directly
-from compilepath._compat.compiled_autograd import Captured
-from compilepath.compiler.gradients import NoLoss, return_loss
-from compilepath.compiler.rewrites import with_rewrites
-from compilepath.compiler.settings import Settings
+from compilepath._compat.frames import compile_lock
+from compilepath.compiler.gradients import differentiate_loss_alone, trainable_inputs
+from compilepath.compiler.routes import Cause, Refusal, refuse
 from compilepath.embedding import error_flags
 from compilepath.errors import InvalidBatchError
-from compilepath.guard import Guard
-from compilepath.optim import slots
-from compilepath.runtime.backward import Backward
-from compilepath.runtime.program import Declined, raising_when_run
-from compilepath.runtime.updater import Training
+from compilepath.frontend.inputs import varying_dims
+from compilepath.optim.planner import Stage, UpdatePlan
+from compilepath.runtime.backward import Backward, ForwardPass
+from compilepath.runtime.graph_route import GraphRoute, StepBackend
 
 
-@dataclass
-class ForwardPass:
-    """One that has run, and waits for its backward pass."""
+@dataclass(frozen=True)
+class LateRefusal(Refusal):
+    """The forward pass has run, and must not run again."""
 
-    inputs: Sequence[Any]
-    sources: list[int]  # the positions of the inputs that require a gradient
-    loss: Tensor
-    seed: Tensor
-    reports: list[error_flags.Report]
-    backward_for: Callable[[fx.GraphModule], Backward]
-
-    def capture(self) -> Captured:
-        return compiled_autograd.capture(self.loss, self.seed, [self.inputs[index] for index in self.sources])
-
-    def train(self, captured: Captured) -> None:
-        self.backward_for(captured.graph).run(captured, self.inputs, self.reports, self.loss.device)
-
-    def backward_uncompiled(self) -> None:
-        for report in self.reports:
-            error_flags.submit(report)
-        compiled_autograd.backward_uncompiled(self.loss, self.seed)
+    output: Any = field(kw_only=True)
+    backward: Callable[[], None] = field(kw_only=True)
 
 
-class CapturingBackend:
-    def __init__(self, settings: Settings, training: Training) -> None:
-        self._settings, self._training = settings, training
-        self.compilepath_kernels = settings.kernels
-        self._passes: list[ForwardPass] = []
-
-    def take_pass(self) -> ForwardPass:
-        """Once Dynamo has returned, since hooks may read what the forward pass stored."""
-        return self._passes.pop()
-
-    def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return raising_when_run(lambda: with_rewrites(forward, inputs, self._settings, self._compile))
+class _ForwardPassBackend(StepBackend):
+    latest: tuple[ForwardPass, Callable[[fx.GraphModule], Backward]]
 
     def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        _require_known_optimizers(self._training)
-        _differentiate_loss_alone(forward)
-        compiled = self._settings.compile_forward(forward, inputs)
-        sources = [index for index, value in enumerate(inputs) if isinstance(value, Tensor) and value.requires_grad]
+        training = self._training
+        plan = UpdatePlan(Stage.GRAPH, training.optimizers, ())
+        if plan.obstacles:  # the backward graph would find this out too, after two compilations for nothing
+            refuse(Refusal(Cause.NEEDS_EAGER, plan.obstacles[0], plan.guard))
+        differentiate_loss_alone(forward)
+        trainable = trainable_inputs(forward, inputs)
+        compiled = training.settings.compile_forward(forward, inputs)
         backwards: dict[fx.GraphModule, Backward] = {}
 
         def backward_for(graph: fx.GraphModule) -> Backward:
             if graph not in backwards:
-                backwards[graph] = Backward(graph, sources, self._settings, self._training)
+                backwards[graph] = Backward(graph, training)
             return backwards[graph]
 
         def run(*arguments: Any) -> Sequence[Any]:
@@ -79,38 +56,31 @@ class CapturingBackend:
             except InvalidBatchError:
                 torch.set_rng_state(random_state)
                 raise
-            seed = torch.full_like(loss, 1 / self._training.accumulation.steps)
-            self._passes[:] = [ForwardPass(arguments, sources, loss, seed, reports, backward_for)]
+            seed = torch.full_like(loss, 1 / training.accumulation.steps)
+            self.latest = ForwardPass(arguments, trainable, loss, seed, reports), backward_for
             return outputs
 
         return run
 
 
-def _require_known_optimizers(training: Training) -> None:
-    """The backward graph would find this out too, after two compilations for nothing."""
-    guard = Guard()
-    try:
-        slots.require_no_global_hooks(guard)
-        slots.read_owners(training.optimizers, guard)
-    except slots.NeedsEager as obstacle:
-        raise Declined(str(obstacle), guard) from None
+class TwoGraphRoute(GraphRoute):
+    backend_type = _ForwardPassBackend
 
-
-def _differentiate_loss_alone(forward: fx.GraphModule) -> None:
-    """Detaches the outputs, and adds the loss after them."""
-    return_loss(forward)
-    output: Any = forward.graph.output_node()
-    *outputs, loss = output.args[0]
-    if loss.meta["example_value"].numel() != 1 or not loss.meta["example_value"].requires_grad:
-        raise NoLoss
-    with forward.graph.inserting_before(output):
-        output.args = ((*(_detached(forward.graph, each) for each in outputs), loss),)
-    forward.recompile()
-
-
-def _detached(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    if not getattr(node.meta.get("example_value"), "requires_grad", False):
-        return node
-    detached = graph.call_method("detach", (node,))
-    detached.meta["example_value"] = node.meta["example_value"].detach()
-    return detached
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any | Refusal:
+        frontend.install()
+        marked = shapes.mark_dynamic(varying_dims((*args, *kwargs.values())))  # the backward graph reads some too
+        try:
+            with compile_lock, compiled_autograd.capturing():  # which takes every thread's backward passes
+                output = super()._run(args, kwargs)
+                if isinstance(output, Refusal):
+                    return output
+                # Only now that Dynamo has returned, since hooks may read what the forward pass stored.
+                forward, backward_for = vars(self._backend).pop("latest")
+                leaves: list[Tensor] = [forward.inputs[position] for position in forward.trainable]
+                captured = compiled_autograd.capture(forward.loss, forward.seed, leaves)
+            if refusal := backward_for(captured.graph).run(captured, forward):
+                backward = forward.backward_uncompiled
+                return LateRefusal(Cause.NEEDS_EAGER, refusal.reason, refusal.guard, output=output, backward=backward)
+            return output
+        finally:
+            shapes.unmark(marked)

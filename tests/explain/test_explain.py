@@ -222,3 +222,17 @@ def test_bad_arguments_are_refused():
         explain(Ranker(), batch(0), ["adam"])
     with pytest.raises(ValueError, match="call it once"):
         explain(nn.LazyLinear(2), torch.ones(3, 2))
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_the_log_and_the_report_agree_on_dense_gradients(caplog):
+    def run(net, ids):
+        return (net.tied(ids) @ net.tied.weight.T).sum() + net.decayed(ids).sum() + net.by_row(ids).sum()
+
+    model = Net(run, tied=nn.Embedding(500, 8), decayed=nn.Embedding(250, 8), by_row=nn.Embedding(90, 8))
+    groups = [{"params": [model.tied.weight, model.by_row.weight]}, {"params": model.decayed.weight, "weight_decay": 1}]
+    optimizer = torch.optim.SGD(groups, lr=0.1)
+    dense = [table for table in explain(model, torch.arange(6), optimizer).tables if table.update == "dense"]
+    compilepath.compile_step(model, optimizer)(torch.arange(6))
+    assert sum(table.dense_gradient_bytes for table in dense) == 24_000 and "24.0 kB of tables" in caplog.text
+    assert all(table.detail.partition("because ")[2] in caplog.text for table in dense)

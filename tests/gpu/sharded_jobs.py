@@ -64,7 +64,7 @@ def pipeline(mode=None, variable=False, on_device=False, kind=Ranker):
     torch.testing.assert_close(outputs, expected, **CLOSE)
     pair.check()
     if mode:
-        assert pair.pipeline._step._training.recorder.replayed >= 3
+        assert pair.pipeline._trainer.training.recorder.replayed >= 3
     return pair
 
 

@@ -121,10 +121,10 @@ def _without_inductor(graph, inputs, settings, passes):
 
 
 def _write_in_place(graph):
-    """As Inductor does for the plan's handle, which `update_tables` only claims to write."""
+    """As Inductor does for the updater's handle, which `update_tables` only claims to write."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.auto_functionalized_v2):
         operator = node.args[0]
-        named = {**node.kwargs, "plan": node.kwargs["_all_bases"][0]}
+        named = {**node.kwargs, "updater": node.kwargs["_all_bases"][0]}
         with graph.inserting_before(node):
             graph.call_function(operator, tuple(named[each.name] for each in operator._schema.arguments))
         for result in list(node.users):

@@ -59,7 +59,7 @@ def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
     assert graphs["recorded"] == 2, "recordings in use were dropped"
     monkeypatch.setattr(replay, "_IDLE_STEPS_BEFORE_EVICTION", 3)
     twins.train(batches(0, 2, samples=3))
-    assert graphs["recorded"] == 3 and len(twins.step._training.recorder.recordings) == 2
+    assert graphs["recorded"] == 3 and len(twins.step._trainer.training.recorder.recordings) == 2
     twins.check()
     assert graphs_compiled() == 1
 
@@ -215,7 +215,7 @@ def test_a_replay_checks_the_models_own_indices(gpu, monkeypatch):
     twins.refuse(good[3]._replace(labels=good[3].labels + 7), "step 4: ")
     twins.train(good[3:], steady=True)
     twins.check()
-    assert twins.step._training.recorder.replayed == 4
+    assert twins.step._trainer.training.recorder.replayed == 4
 
 
 def test_dropout_draws_new_numbers_in_each_replay(gpu):

@@ -7,7 +7,7 @@ import torch
 
 from compilepath import batches
 from compilepath.distributed import streams
-from compilepath.runtime.graph_route import Routes
+from compilepath.runtime.trainer import Trainer
 
 pytest.importorskip("torchrec")
 
@@ -98,7 +98,7 @@ def test_each_stream_waits_for_what_it_reads_and_keeps_its_memory(one_rank, monk
     ledger.after(
         ShardedCollection, "inputs", lambda inputs, _, sent, received: ledger.read((sent, received), "unpacking")
     )
-    ledger.after(Routes, "train", lambda output, _, args, kwargs: ledger.read(args, "step"))
+    ledger.after(Trainer, "train", lambda output, _, args, kwargs: ledger.read(args, "step"))
     for _ in range(4):
         pair.pipeline.progress(loader)
     assert not ledger.faults

@@ -94,4 +94,4 @@ def test_a_row(gpu, row, monkeypatch):
     torch.testing.assert_close(weights_of(ours), weights_of(eager), check_device=False, **close)
     slow = [str(each.message) for each in caught if each.category is compilepath.SlowPathWarning]
     assert graph == "Split" or "on the CPU" in row or all("without a CUDA graph" in each for each in slow), slow
-    assert slow or step._training.recorder.replayed
+    assert slow or step._trainer.training.recorder.replayed

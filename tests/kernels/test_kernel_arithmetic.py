@@ -17,8 +17,7 @@ from compilepath import InvalidBatchError
 from compilepath.dense import launch as dense
 from compilepath.dense import ops
 from compilepath.embedding.ops.lookup import check_bags
-from compilepath.guard import Guard
-from compilepath.optim import rows, slots
+from compilepath.optim.planner import RowPlan, Stage, Use
 
 x86 = pytest.mark.skipif(not dense.is_served(), reason="these kernels are for x86")
 NOT_FINITE = (torch.inf, -torch.inf, torch.nan)
@@ -156,8 +155,7 @@ def row_updater(tables, features, grad):
     """With what its methods take."""
     (table,) = tables.parameters()
     direct.pooled(tables, features).backward(grad)
-    owners = slots.read_owners([torch.optim.Adagrad([table])], Guard())
-    updater = rows.RowUpdater([slots.read_slot(table, owners[id(table)], Guard())])
+    updater = RowPlan(Stage.OPTIMIZER, [torch.optim.Adagrad([table])], [Use(table)]).updater
     updater.prepare()
     return updater, (table.grad.contents.called, table.grad.contents.calls)
 

@@ -11,7 +11,7 @@ from support import Pair, batch, loop_step
 
 from compilepath import interrupts
 from compilepath._compat import compiled_autograd
-from compilepath.runtime.updater import Plan
+from compilepath.runtime.updater import Updater
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 
@@ -35,16 +35,16 @@ def test_threads_make_their_first_calls_together_by_any_route():
     assert settings == (torch._dynamo.config.get_config_copy(), torch.fx.experimental._config.get_config_copy())
 
 
-@pytest.mark.parametrize("place", ["prepare", "update", "commit"])
+@pytest.mark.parametrize("place", ["inputs", "update", "commit"])
 def test_an_interrupt_lands_after_the_step(place, monkeypatch):
-    pair, original = scorers().train(samples(9)), getattr(Plan, place)
+    pair, original = scorers().train(samples(9)), getattr(Updater, place)
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
         return original(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Plan, place, interrupted)
+        patch.setattr(Updater, place, interrupted)
         pair.step(*sample(7))
     assert torch.is_grad_enabled() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     loop_step(pair.reference, pair.reference_optimizer, *sample(7))

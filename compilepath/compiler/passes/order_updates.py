@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import fx
 
-from compilepath.compiler.nodes import call, calls_to
+from compilepath.compiler.nodes import arguments_of, call, calls_to
 from compilepath.embedding.ops.fbgemm import ORDERED_SITES, fbgemm_backward
 from compilepath.embedding.ops.lookup import hand_over
 
@@ -19,7 +19,7 @@ def order_updates(graph: fx.Graph) -> None:
     updates = [
         node
         for node in calls_to(graph, hand_over, fbgemm_backward)
-        if node.target is fbgemm_backward or node.args[-1] >= ORDERED_SITES  # type: ignore[operator]
+        if node.target is fbgemm_backward or arguments_of(node)["site"] >= ORDERED_SITES
     ]
     for earlier, later in pairwise(updates):
         with graph.inserting_before(later):
