@@ -28,7 +28,7 @@ class GraphInputs:
         nodes = list(graph.graph.find_nodes(op="placeholder"))
         for position, is_indexed in trainable_inputs(graph, inputs).items():
             node, value = nodes[position], inputs[position]
-            if node.users and not owner_if_handle(value):
+            if node.users and value.is_leaf and not owner_if_handle(value):  # a later graph takes activations too
                 self.trainable[id(value)] = value
                 if is_indexed:
                     self.indexed[id(value)] = value
