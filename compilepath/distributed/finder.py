@@ -18,9 +18,9 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from compilepath import batches
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.distributed.local_checks import LocalCheck
-from compilepath.distributed.snapshot import Snapshot
 from compilepath.distributed.sources import CallArguments, Constant, Container, Member, Preprocess, Source
 from compilepath.frontend.torchrec.batch import key_order, raw_bags
+from compilepath.snapshot import Snapshot
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Modules whose argument looked like a constant, until a trace showed it to be one of the batch's sizes.
@@ -64,12 +64,12 @@ def find_inputs(
     device: torch.device,
 ) -> FoundInputs:
     finder, undo = _Finder(device), Snapshot()
-    undo.add_data((args, kwargs))
+    undo.add((args, kwargs), _DEEPEST)
     modules = modules_outside(model, collections)
     for _, module in modules:
         # Instance dicts are put back too, which removes the stand-ins below.
-        undo.add_state(vars(module), depth=1 if module in collections else _DEEPEST)
-    undo.add_state(forward)
+        (undo.add_shallow if module in collections else undo.add)(vars(module))
+    undo.add(forward)
     finder.register(args, CallArguments("args"))
     finder.register(kwargs, CallArguments("kwargs"))
     try:
@@ -113,7 +113,7 @@ class _Finder:
         self._seen = Snapshot()
 
     def register(self, root: Any, source: Source | str) -> None:
-        self._seen.add_data(root)
+        self._seen.add(root, _DEEPEST)
         waiting, visited = deque([(root, source, 0)]), set()
         while waiting:
             value, source, depth = waiting.popleft()
@@ -153,7 +153,7 @@ class _Finder:
             return self._registered(forward(*args, **kwargs), source)
         watched, random_state = Snapshot(), self._random_state()
         everything = [args, kwargs, list(module.buffers())]
-        watched.add_data(everything)
+        watched.add(everything, _DEEPEST)
         result = forward(*args, **kwargs)
         if not watched.is_unchanged(everything) or list(map(id, module.buffers())) != list(map(id, everything[2])):
             source = f"its input comes from {name!r}, which changes its arguments or buffers"

@@ -23,11 +23,11 @@ from compilepath.explain.modules import unadapted
 from compilepath.explain.places import locate
 from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
 from compilepath.explain.samples import Samples
-from compilepath.explain.snapshot import restored
 from compilepath.explain.tables import GraphInputs, TableReporter
 from compilepath.export.replica import unwrap
 from compilepath.kernels.cpp.build import SETUP_WARNINGS
 from compilepath.runtime.forward import compile_or_interpret
+from compilepath.snapshot import restored
 from compilepath.step import listed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None

@@ -20,11 +20,11 @@ from compilepath.explain import Explanation, explain
 from compilepath.explain.calls import CallTarget, copied
 from compilepath.explain.dry_run import Optimizers, find_recompiles, observed
 from compilepath.explain.samples import Samples
-from compilepath.explain.snapshot import restored
 from compilepath.export import export
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import unwrap
 from compilepath.frontend.export.errors import ExportError
+from compilepath.snapshot import restored
 from compilepath.step import compile_step, listed
 from compilepath.testing import noise
 from compilepath.testing.awkward import derive

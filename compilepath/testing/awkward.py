@@ -10,8 +10,8 @@ from compilepath.compiler.gradients import loss_in
 from compilepath.errors import log
 from compilepath.explain.calls import CallArgs, CallTarget, copied
 from compilepath.explain.samples import Samples
-from compilepath.explain.snapshot import restored
 from compilepath.export.replica import unwrap
+from compilepath.snapshot import restored
 from compilepath.testing.draw import Draw
 from compilepath.testing.redraw import redrawn
 
