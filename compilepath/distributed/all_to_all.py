@@ -1,8 +1,7 @@
 """Carries ids between ranks in two collectives: their counts and the batch's status first, then the ids."""
 
-from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,100 +9,58 @@ import torch.distributed as dist
 from torch import Tensor
 
 from compilepath.distributed.collection import ShardedCollection
-from compilepath.distributed.input_dist import Message, Outgoing
+from compilepath.distributed.input_dist import InputDist, Message, Outgoing
+from compilepath.distributed.placement import Ranks
+from compilepath.distributed.sources import LayoutChanged
 from compilepath.distributed.spans import upload
 from compilepath.errors import InvalidBatchError
 
-
-class Ranks(NamedTuple):
-    group: Any
-    size: int
-    own: int
-    device: torch.device
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's small Python value. It waits for them all."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
-        return values
-
-
-class Status(IntEnum):
-    VALID = 0
-    BAD = 1
-    LOST = 2  # the batch is not laid out as the one that was traced
-
-
-class Failure(NamedTuple):
-    status: Status
-    error: Exception
-
-
-def raise_everywhere(ranks: Ranks, error: Exception | None) -> None:
-    """For when some rank is known to have an error. That rank raises its own, and the others say whose it was."""
-    texts = ranks.gather(None if error is None else str(error) or type(error).__name__)
-    if error is not None:
-        raise error
-    rank = next(rank for rank, text in enumerate(texts) if text is not None)
-    raise InvalidBatchError(f"on rank {rank}, {texts[rank]}")
+_VALID, _INVALID, _LAYOUT_CHANGED = range(3)  # a batch's status
 
 
 class IdsAllToAll:
-    """The ids for some calls of sharded collections. With a `failure`, this rank only tells the others."""
+    """The ids for some calls of sharded collections. With an `error`, this rank only tells the others."""
 
     def __init__(
-        self,
-        ranks: Ranks,
-        collections: Sequence[ShardedCollection],
-        outgoing: Sequence[Outgoing],
-        failure: Failure | None,
+        self, ranks: Ranks, collections: Sequence[ShardedCollection], outgoing: list[Outgoing], error: Exception | None
     ) -> None:
-        self._ranks, self._collections, self._outgoing, self._failure = ranks, collections, outgoing, failure
-        self._widths = [max(map(len, collection.placement.pieces)) for collection in collections]
-        self._statuses: list[int] | None = None
+        self._ranks, self._collections, self._outgoing, self._error = ranks, collections, outgoing, error
+        status = _VALID if error is None else _LAYOUT_CHANGED if isinstance(error, LayoutChanged) else _INVALID
+        self._statuses = [status] if ranks.size == 1 else []
         self._work: Any = None
-        self._alone = ranks.size == 1
-        if self._alone:
-            self._statuses = [Status.VALID if failure is None else failure.status]
+        self._sent: Any = None
+        self._received: Any = None
+        if ranks.size == 1:
             return
-        header = np.zeros((ranks.size, 2, 1 + sum(self._widths)), dtype=np.int64)
-        if failure is not None:
-            header[:, 0, 0] = failure.status
-        else:
-            at = 1
-            for each, dim in zip(outgoing, self._widths):
-                for rank, message in enumerate(each.messages):
-                    header[rank, :, at : at + message.counts.shape[1]] = message.counts
-                at += dim
+        # The header has a column for the status, and then room for each collection's feature shards on any rank.
+        self._columns = np.cumsum([1, *(max(map(len, each.placement.pieces)) for each in collections)]).tolist()
+        header = np.zeros((ranks.size, 2, self._columns[-1]), dtype=np.int64)
+        header[:, 0, 0] = status
+        for each, first in zip(outgoing, self._columns):
+            for rank, message in enumerate(each.messages):
+                header[rank, :, first : first + message.counts.shape[1]] = message.counts
         self._sent = upload(header, ranks.device)
         self._received = torch.empty_like(self._sent)
         self._work = dist.all_to_all_single(self._received, self._sent, group=ranks.group, async_op=True)
 
     def advance(self) -> None:
-        """Waits for the numbers and sends the ids, if that has not been done."""
-        if self._statuses is not None:
+        """Waits for the counts and sends the ids, if that has not been done."""
+        if self._statuses:
             return
         self._work.wait()
         header, self._work = self._received.cpu().numpy(), None
         self._statuses = header[:, 0, 0].tolist()
-        if any(self._statuses) or not any(self._widths):
+        if any(self._statuses) or self._columns[-1] == 1:
             return
-        ranks, at = self._ranks, 1
+        ranks, words = self._ranks, []
         self._counts = []
-        for collection, dim in zip(self._collections, self._widths):
-            self._counts.append(header[:, :, at : at + len(collection.placement.pieces[ranks.own])])
-            at += dim
-        # In words of 4 bytes: for each rank and call, its lengths, ids and weights.
-        self._words = np.stack(
-            [
-                counts.sum(2)[:, [0, 1, 1]] * _words_each(collection)
-                for collection, counts in zip(self._collections, self._counts)
-            ],
-            axis=1,
-        )
+        for collection, first in zip(self._collections, self._columns):
+            counts = header[:, :, first : first + len(collection.placement.pieces[ranks.own])]
+            self._counts.append(counts)
+            words.append(_words_for(collection.input_dist, counts))
+        self._words = np.stack(words, axis=1)
         parts = [
-            [part.view(torch.int32) for each in self._outgoing for field in each.messages[rank][1:] for part in field]
+            [part.view(torch.int32) for each in self._outgoing for part in each.messages[rank].parts()]
             for rank in range(ranks.size)
         ]
         self._sent = torch.cat([part for own in parts for part in own])
@@ -111,53 +68,46 @@ class IdsAllToAll:
         sizes = self._words.sum((1, 2)).tolist(), [sum(part.numel() for part in own) for own in parts]
         self._work = dist.all_to_all_single(self._received, self._sent, *sizes, group=ranks.group, async_op=True)
 
-    def is_lost_everywhere(self) -> bool:
-        self.advance()
-        return all(status == Status.LOST for status in self._statuses or ())
+    def layout_changed_everywhere(self) -> bool:
+        """After `advance`."""
+        return all(status == _LAYOUT_CHANGED for status in self._statuses)
 
     def finish(self) -> list[dict[str, Tensor]]:
         """The graph's inputs for each call. If any rank's batch is bad, every rank raises."""
         self.advance()
-        if any(self._statuses or ()):
-            raise_everywhere(self._ranks, None if self._failure is None else self._failure.error)
-        if self._work is None:
-            return [
-                collection.inputs(each, each.messages) for collection, each in zip(self._collections, self._outgoing)
-            ]
-        self._work.wait()
-        parts = iter(self._received.split_with_sizes(self._words.ravel().tolist()))
-        by_rank = [
-            [_message(collection, counts[rank], parts) for collection, counts in zip(self._collections, self._counts)]
-            for rank in range(self._ranks.size)
-        ]
-        return [
-            collection.inputs(each, messages)
-            for collection, each, messages in zip(self._collections, self._outgoing, zip(*by_rank))
-        ]
+        if any(self._statuses):
+            raise self._error_of_any_rank()
+        received: Any = [each.messages for each in self._outgoing]
+        if self._work is not None:
+            self._work.wait()
+            parts = iter(self._received.split_with_sizes(self._words.ravel().tolist()))
+            received = [[] for _ in self._collections]
+            for rank in range(self._ranks.size):
+                for messages, collection, counts in zip(received, self._collections, self._counts):
+                    messages.append(_next_message(collection.input_dist, counts[rank], parts))
+        return list(map(ShardedCollection.inputs, self._collections, self._outgoing, received))
 
-    def tensors(self) -> list[Tensor]:
-        """Those made so far that `finish` or the graph will read."""
-        data_parallel = [
-            part
-            for each in self._outgoing
-            for m in (*each.messages, each.data_parallel)
-            for field in m[1:]
-            for part in field
-        ]
-        inputs = [tensor for each in self._outgoing for tensor in each.inputs.values()]
-        return [*data_parallel, *inputs, *([] if self._alone else [self._sent, self._received])]
+    def _error_of_any_rank(self) -> Exception:
+        """A rank that has an error raises its own, and the others say whose it was."""
+        error = self._error
+        texts = self._ranks.gather(None if error is None else str(error) or type(error).__name__)
+        rank = next(rank for rank, text in enumerate(texts) if text is not None)
+        return InvalidBatchError(f"on rank {rank}, {texts[rank]}") if error is None else error
+
+    def tensors(self) -> tuple[Any, ...]:
+        """Holds those made so far that `finish` or the graph will read."""
+        return self._outgoing, self._sent, self._received
 
 
-def _words_each(collection: ShardedCollection) -> list[int]:
-    words = collection.input_dist.id_type.itemsize // 4
-    return [words, words, int(collection.placement.layout.weighted)]
+def _words_for(input_dist: InputDist, counts: np.ndarray) -> np.ndarray:
+    """For each rank, the size of its lengths, ids and weights in words of 4 bytes."""
+    (lengths, ids), words = counts.sum(2).T, input_dist.id_type.itemsize // 4
+    return np.stack([lengths * words, ids * words, ids * input_dist.placement.layout.weighted], axis=1)
 
 
-def _message(collection: ShardedCollection, counts: np.ndarray, parts: Any) -> Message:
+def _next_message(input_dist: InputDist, counts: np.ndarray, parts: Iterator[Tensor]) -> Message:
     lengths, ids, weights = next(parts), next(parts), next(parts)
-    if collection.input_dist.id_type != torch.int32:
-        lengths, ids = (
-            each.clone().view(collection.input_dist.id_type) for each in (lengths, ids)
-        )  # the copy aligns them
-    weighted = collection.placement.layout.weighted
-    return Message(counts, [lengths] * collection.placement.pooled, [ids], [weights.view(torch.float32)] * weighted)
+    if input_dist.id_type != torch.int32:
+        lengths, ids = (each.clone().view(input_dist.id_type) for each in (lengths, ids))  # the copy aligns them
+    pooled, weighted = input_dist.placement.pooled, input_dist.placement.layout.weighted
+    return Message(counts, [lengths] * pooled, [ids], [weights.view(torch.float32)] * weighted)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torchrec.distributed.comm_ops import get_gradient_division
 
+from compilepath._compat.torchrec_sharded import lookups_of
 from compilepath._compat.tracing import untraced
 from compilepath.distributed.input_dist import InputDist, Message, Outgoing
 from compilepath.distributed.local_shards import LocalShards
@@ -30,7 +31,7 @@ class CollectionSpec(NamedTuple):
     first_key: str = ""
     unit: int = 0
     gather_width: int = 0
-    summed: tuple[Any, ...] = ()
+    summed: tuple[Any, ...] = ()  # `InputDist.summed`
     dtype: torch.dtype = torch.float32
     id_type: torch.dtype = torch.int64
     weighted: bool = False
@@ -38,8 +39,8 @@ class CollectionSpec(NamedTuple):
     group: str = ""
     ranks: int = 1
     gradient_divisor: int = 1
-    model_parallel: tuple[Any, ...] = ()  # `LocalShards.spec`s; empty if no table is of that kind
-    data_parallel: tuple[Any, ...] = ()
+    mp: tuple[Any, ...] = ()  # a `GroupSpec` for each group of model-parallel shards
+    dp: tuple[Any, ...] = ()  # and of data-parallel tables
 
 
 class ShardedCollection:
@@ -51,7 +52,7 @@ class ShardedCollection:
         self.attribute = attribute_for(self.number)
         self.by_number[self.number] = self
         self.obstacle, self.explained = "", False
-        self._lookups = list(getattr(module, "_lookups", ()))
+        self._lookups = lookups_of(module)
         # Set for the length of a call, by whatever averages the replicated gradients of that call.
         self.managed, self.under_ddp = False, False
         self.local_shards: dict[str, LocalShards] = {}
@@ -63,57 +64,58 @@ class ShardedCollection:
     @untraced
     def is_current(self) -> bool:
         """False after `reshard`."""
-        return self._lookups == list(getattr(self.module(), "_lookups", ()))
+        return self._lookups == lookups_of(self.module())
 
     def _read(self, module: Any, choice: str) -> None:
         placement = self.placement = read_placement(module)
-        self.group, self.ranks, self.rank = module._env.process_group, module._env.world_size, module._env.rank
-        self.need_indices = not placement.pooled and module._need_indices
-        self.device = torch.empty(0, device=module._device).device
-        kernels = kernels_for(choice, self.device)
+        ranks, layout = placement.ranks, placement.layout
+        kernels = kernels_for(choice, ranks.device)
         if kernels is None:
-            raise Unfusable(f"kernels={choice!r} serves no tables on {self.device}")
-        self.input_dist = InputDist(placement, kernels, self.device)
-        for replicated, present in ((False, any(placement.pieces)), (True, placement.replicated)):
+            raise Unfusable(f"kernels={choice!r} serves no tables on {ranks.device}")
+        self.input_dist = InputDist(placement, kernels)
+        for prefix, present in (("mp", any(placement.pieces)), ("dp", placement.replicated)):
             if present:
-                shards = LocalShards(module, placement, replicated, choice, self.device)
-                self.local_shards[shards.prefix] = shards
-                if obstacle := shards.obstacle():
-                    raise Unfusable(f"a shard's {obstacle}")
+                self.local_shards[prefix] = LocalShards(module, placement, prefix == "dp", choice)
         self._fixed = CollectionSpec(
-            *("", self.number, placement.pooled, placement.names, placement.dims, placement.layout.features[0].key),
-            *(
-                placement.unit,
-                self.input_dist.gather_width,
-                self.input_dist.summed,
-                placement.dtype,
-                self.input_dist.id_type,
-            ),
-            *(placement.layout.weighted, self.need_indices),
-            *("" if self.ranks == 1 else self.group.group_name, self.ranks),
-        )[:-3]
+            number=self.number,
+            pooled=placement.pooled,
+            names=placement.names,
+            dims=placement.dims,
+            first_key=layout.features[0].key,
+            unit=placement.unit,
+            gather_width=self.input_dist.gather_width,
+            summed=self.input_dist.summed,
+            dtype=placement.dtype,
+            id_type=self.input_dist.id_type,
+            weighted=layout.weighted,
+            need_indices=placement.need_indices,
+            group="" if ranks.size == 1 else ranks.group.group_name,
+            ranks=ranks.size,
+        )
 
     @property
     @untraced
     def spec(self) -> tuple[Any, ...]:
         if self.obstacle or not self.managed:
-            return tuple(
-                CollectionSpec(f"{self.name} runs TorchRec's own forward, because {self.obstacle or _UNMANAGED}")
-            )
-        local_shards = (self.local_shards.get(prefix) for prefix in ("mp", "dp"))
-        divisor = self.ranks if get_gradient_division() else 1
-        return (*self._fixed, divisor, *(() if each is None else each.spec(self.under_ddp) for each in local_shards))
+            return tuple(CollectionSpec(self.why_eager()))
+        groups: dict[str, Any] = {prefix: shards.spec(self.under_ddp) for prefix, shards in self.local_shards.items()}
+        divisor = self._fixed.ranks if get_gradient_division() else 1
+        return tuple(self._fixed._replace(gradient_divisor=divisor, **groups))
+
+    def why_eager(self) -> str:
+        return f"{self.name} runs TorchRec's own forward, because {self.obstacle or _UNMANAGED}"
 
     @untraced
     def __getitem__(self, name: str) -> Tensor:
         """The handle of a local shard's lookup, such as `mp_0`."""
-        shards = self.local_shards[name[:2]]
-        return (shards.flat_lookups if self.under_ddp else shards.lookups)[int(name[3:])].handle
+        prefix, _, index = name.partition("_")
+        return self.local_shards[prefix].lookups_for(self.under_ddp)[int(index)].handle
 
     def inputs(self, outgoing: Outgoing, received: Sequence[Message]) -> dict[str, Tensor]:
         inputs = dict(outgoing.inputs)
         for prefix, shards in self.local_shards.items():
-            inputs.update(shards.unpack(received if prefix == "mp" else [outgoing.data_parallel]))
+            unpacked = shards.unpack(received if prefix == "mp" else [outgoing.data_parallel])
+            inputs.update({f"{prefix}_{name}": tensor for name, tensor in unpacked.items() if tensor is not None})
         return inputs
 
 
@@ -123,23 +125,17 @@ def attribute_for(number: int) -> str:
 
 
 class CollectionsByKernels:
-    """One module's collections, by `kernels` choice."""
+    """One module's `ShardedCollection` for each `kernels` choice."""
 
-    _of_module: ClassVar["WeakKeyDictionary[nn.Module, CollectionsByKernels]"] = WeakKeyDictionary()
+    _known: ClassVar["WeakKeyDictionary[nn.Module, dict[str, ShardedCollection]]"] = WeakKeyDictionary()
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = ref(module)
-        self._by_choice: dict[str, ShardedCollection] = {}
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "CollectionsByKernels":
-        if module not in cls._of_module:
-            cls._of_module[module] = cls(module)
-        return cls._of_module[module]
+        self._module = module
 
     @untraced
     def __getitem__(self, choice: str) -> ShardedCollection:
-        if choice not in self._by_choice or not self._by_choice[choice].is_current():
+        known = self._known.setdefault(self._module, {})
+        if choice not in known or not known[choice].is_current():
             with torch.inference_mode(False):
-                self._by_choice[choice] = ShardedCollection(self._module(), choice)
-        return self._by_choice[choice]
+                known[choice] = ShardedCollection(self._module, choice)
+        return known[choice]

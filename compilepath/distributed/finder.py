@@ -4,10 +4,9 @@ Real values go through the model, so any Python in it works. Inputs are recognis
 changed is put back.
 """
 
-import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -16,10 +15,12 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from compilepath import batches
+from compilepath._compat.torchrec_sharded import WRAPPED
+from compilepath.distributed import sources
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.distributed.local_checks import LocalCheck
-from compilepath.distributed.sources import CallArguments, Constant, Container, Member, Preprocess, Source
-from compilepath.frontend.torchrec.batch import key_order, raw_bags
+from compilepath.distributed.sources import ModelCall, Source
+from compilepath.frontend.torchrec.batch import raw_bags
 from compilepath.snapshot import Snapshot
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -36,18 +37,13 @@ class CallSite(NamedTuple):
     """One call of a sharded collection."""
 
     collection: ShardedCollection
-    source: Source | None
-    reason: str = ""  # why there is no source
+    source: Any  # a `Source`, or a string that says why it has none
 
 
 class FoundInputs(NamedTuple):
     sites: list[CallSite]
     checks: list[tuple[LocalCheck, Source]]
     error: Exception | None = None  # that ended the run
-
-
-class _Underivable(Exception):
-    pass
 
 
 class _Stop(BaseException):
@@ -59,19 +55,18 @@ def find_inputs(
     collections: Mapping[nn.Module, ShardedCollection],
     checks: Mapping[nn.Module, LocalCheck],
     forward: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    call: ModelCall,
     device: torch.device,
 ) -> FoundInputs:
     finder, undo = _Finder(device), Snapshot()
-    undo.add((args, kwargs), _DEEPEST)
+    undo.add((call.args, call.kwargs), _DEEPEST)
     modules = modules_outside(model, collections)
     for _, module in modules:
         # Instance dicts are put back too, which removes the stand-ins below.
         (undo.add_shallow if module in collections else undo.add)(vars(module))
     undo.add(forward)
-    finder.register(args, CallArguments("args"))
-    finder.register(kwargs, CallArguments("kwargs"))
+    finder.register(call.args, sources.ARGS)
+    finder.register(call.kwargs, sources.KWARGS)
     try:
         for name, module in modules:
             if module in collections:
@@ -81,7 +76,7 @@ def find_inputs(
             elif next(module.parameters(), None) is None and collections.keys().isdisjoint(module.modules()):
                 vars(module)["forward"] = functools.partial(finder.preprocess, name, module, module.forward)
         with torch.random.fork_rng([] if device.type == "cpu" else [device]), torch.compiler.set_stance("force_eager"):
-            forward(*args, **kwargs)
+            forward(*call.args, **call.kwargs)
     except _Stop:
         pass
     except Exception as error:
@@ -99,7 +94,7 @@ def modules_outside(model: nn.Module, leaves: Any) -> list[tuple[str, nn.Module]
         parent = waiting.popleft()
         for name, child in () if parent in leaves else parent.named_children():
             if child not in found:
-                found[child] = found[parent] if name == "_dmp_wrapped_module" else f"{found[parent]}.{name}".lstrip(".")
+                found[child] = found[parent] if name == WRAPPED else f"{found[parent]}.{name}".lstrip(".")
                 waiting.append(child)
     return [(name, module) for module, name in found.items()]
 
@@ -112,7 +107,8 @@ class _Finder:
         self._known: dict[int, tuple[Any, Source | str]] = {}  # by id: the object, and its source or why it has none
         self._seen = Snapshot()
 
-    def register(self, root: Any, source: Source | str) -> None:
+    def register(self, root: Any, source: Source | str) -> Any:
+        """Notes how to reach each part of `root`, by the shortest way. Returns `root`."""
         self._seen.add(root, _DEEPEST)
         waiting, visited = deque([(root, source, 0)]), set()
         while waiting:
@@ -123,49 +119,42 @@ class _Finder:
             if isinstance(source, Source) or id(value) not in self._known:
                 self._known[id(value)] = (value, source)
             for key, member in batches.members(value).items() if depth < _DEEPEST else ():
-                inner = source if isinstance(source, str) else Member(source, key, batches.has_attributes(value))
-                waiting.append((member, inner, depth + 1))
+                way = source if isinstance(source, str) else sources.member(source, key, batches.has_attributes(value))
+                waiting.append((member, way, depth + 1))
+        return root
 
-    def _source_for(self, value: Any) -> Source:
+    def _source_for(self, value: Any) -> Source | str:
         if isinstance(value, CONSTANTS):
-            return Constant(value)
+            return sources.constant(value)
         _, source = self._known.get(id(value), (None, _BUILT))
         if isinstance(source, Source):
-            if not self._seen.is_unchanged(value):
-                raise _Underivable(f"the forward pass changes {source} in place first")
+            unchanged = self._seen.is_unchanged(value)
+            return source if unchanged else f"the forward pass changes {source.text} in place first"
+        if type(value) not in (list, tuple, dict):
             return source
-        if type(value) in (list, tuple, dict):
-            return Container(type(value), {key: self._source_for(item) for key, item in batches.members(value).items()})
-        raise _Underivable(source)
+        items: dict[Any, Any] = {key: self._source_for(item) for key, item in batches.members(value).items()}
+        return _first_reason(items.values()) or sources.container(type(value), items)
 
     def preprocess(
         self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        source: Source | str
-        try:
-            if module in TAKE_SIZES:
-                raise _Underivable(f"its input comes from {name!r}, which is passed a size of the batch")
-            source = Preprocess(name, module, self._source_for(list(args)), self._source_for(kwargs))
-        except _Underivable as obstacle:
-            source = str(obstacle)
-            if source == _BUILT:
-                source = f"its input comes from {name!r}, which takes something that is computed in the forward pass"
-            return self._registered(forward(*args, **kwargs), source)
-        watched, random_state = Snapshot(), self._random_state()
-        everything = [args, kwargs, list(module.buffers())]
-        watched.add(everything, _DEEPEST)
+        origin = f"its input comes from {name!r}"
+        given: list[Any] = [self._source_for(list(args)), self._source_for(kwargs)]
+        reason = f"{origin}, which is passed a size of the batch" if module in TAKE_SIZES else _first_reason(given)
+        if reason == _BUILT:
+            reason = f"{origin}, which takes something that is computed in the forward pass"
+        if reason:
+            return self.register(forward(*args, **kwargs), reason)
+        watched, random_state, buffers = Snapshot(), self._random_state(), list(module.buffers())
+        watched.add(everything := [args, kwargs, buffers], _DEEPEST)
         result = forward(*args, **kwargs)
-        if not watched.is_unchanged(everything) or list(map(id, module.buffers())) != list(map(id, everything[2])):
-            source = f"its input comes from {name!r}, which changes its arguments or buffers"
+        if not watched.is_unchanged(everything) or list(map(id, module.buffers())) != list(map(id, buffers)):
+            reason = f"{origin}, which changes its arguments or buffers"
         elif not all(map(torch.equal, random_state, self._random_state())):
-            source = f"its input comes from {name!r}, which draws random numbers"
+            reason = f"{origin}, which draws random numbers"
         elif any(tensor.requires_grad for tensor in batches.find(result, reach=_DEEPEST)):
-            source = f"its input comes from {name!r}, whose result needs a gradient"
-        return self._registered(result, source)
-
-    def _registered(self, result: Any, source: Source | str) -> Any:
-        self.register(result, source)
-        return result
+            reason = f"{origin}, whose result needs a gradient"
+        return self.register(result, reason or sources.result_of(name, module, *given))
 
     def _random_state(self) -> list[Tensor]:
         on_device = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
@@ -174,28 +163,29 @@ class _Finder:
     def check(self, check: LocalCheck, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("input", kwargs.get("features"))
         check(given)
-        with contextlib.suppress(_Underivable):
-            self.checks.append((check, self._source_for(given)))
+        if isinstance(source := self._source_for(given), Source):
+            self.checks.append((check, source))
         return forward(*args, **kwargs)
 
     def look_up(self, collection: ShardedCollection, /, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
         if collection.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
             raise _Stop
-        try:
-            self.sites.append(CallSite(collection, self._source_for(given[0])))
-        except _Underivable as obstacle:
-            self.sites.append(CallSite(collection, None, str(obstacle)))
+        self.sites.append(CallSite(collection, self._source_for(given[0])))
         return _zeros_for(collection, given[0])
+
+
+def _first_reason(found: Iterable[Source | str]) -> str:
+    return next((each for each in found if isinstance(each, str)), "")
 
 
 def _zeros_for(collection: ShardedCollection, features: Any) -> Any:
     """A result of the right shapes. Raises `InvalidBatchError`."""
-    placement, raw = collection.placement, raw_bags(features, collection.placement.layout.weighted)
-    inputs = collection.input_dist.pack(key_order(features), raw).inputs
+    placement, raw = collection.placement, raw_bags(features, weighted=False)
+    inputs = collection.input_dist.pack_features(features).inputs
 
     def zeros(*size: int) -> Tensor:
-        return torch.zeros(size, dtype=placement.dtype, device=collection.device, requires_grad=True).clone()
+        return torch.zeros(size, dtype=placement.dtype, device=placement.ranks.device, requires_grad=True).clone()
 
     if placement.pooled:
         values = zeros(len(inputs["gather_index"]), placement.layout.dim)
@@ -203,7 +193,7 @@ def _zeros_for(collection: ShardedCollection, features: Any) -> Any:
     return {
         name: JaggedTensor(
             zeros(len(inputs[f"ids_{index}"]), dim),
-            inputs[f"ids_{index}"].to(raw.ids.dtype) if collection.need_indices else None,
+            inputs[f"ids_{index}"].to(raw.ids.dtype) if placement.need_indices else None,
             inputs["lengths"][:, index].to(raw.lengths.dtype).contiguous(),
         )
         for index, (name, dim) in enumerate(zip(placement.names, placement.dims))

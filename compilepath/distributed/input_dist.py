@@ -16,6 +16,7 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.ops.jagged import exclusive_sums
 from compilepath.embedding.ops.lookup import usable_ids
 from compilepath.embedding.tables import Kernels, TableSet
+from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 
 class Message(NamedTuple):
@@ -26,10 +27,13 @@ class Message(NamedTuple):
     ids: list[Tensor]
     weights: list[Tensor]
 
+    def parts(self) -> list[Tensor]:
+        return [*self.lengths, *self.ids, *self.weights]
+
 
 class Outgoing(NamedTuple):
     messages: list[Message]  # for each rank
-    data_parallel: Message  # for the replicated tables
+    data_parallel: Message
     inputs: dict[str, Tensor]  # of the graph
 
 
@@ -49,7 +53,9 @@ class _Checked(NamedTuple):
 def check_batch(tables: TableSet, order: KeyOrder, raw: RawBags) -> tuple[RawBags, int, Tensor, Tensor]:
     """The batch as kernels take it, its number of samples, and `Bags.offsets` and `extents`. It waits for them."""
     check_structure(tables.layout, order, raw, tables.device)
-    bags_per_key, inverse = (part if part is None else part.long().contiguous() for part in raw[3:])
+    bags_per_key, inverse = (
+        part if part is None else part.long().contiguous() for part in (raw.bags_per_key, raw.inverse)
+    )
     raw = RawBags(usable_ids(raw.ids), usable_ids(raw.lengths), raw.weights, bags_per_key, inverse)
     tables.locate(order, inverse is not None)  # it names a missing key
     first_key = order.keys.index(tables.layout.features[0].key)
@@ -63,11 +69,11 @@ def _column(pieces: Any, field: str) -> np.ndarray:
 
 
 class InputDist:
-    """Ranks answer piece after piece, in rows of `unit` numbers. The replicated tables' rows follow the last rank's."""
+    """Ranks answer piece after piece, in rows of `unit` numbers. Data-parallel tables' rows follow the last rank's."""
 
-    def __init__(self, placement: Placement, kernels: Kernels, device: torch.device) -> None:
-        layout = placement.layout
-        self._placement, self._device, self._ranks = placement, device, len(placement.pieces)
+    def __init__(self, placement: Placement, kernels: Kernels) -> None:
+        layout, device = placement.layout, placement.ranks.device
+        self.placement, self._device, self._ranks = placement, device, len(placement.pieces)
         # Only their sizes are read.
         self._tables = TableSet(layout, [torch.empty(1, device=device)] * len(layout.tables), kernels)
         self.id_type = torch.int32 if max(table.rows for table in layout.tables) < 2**31 else torch.int64
@@ -85,7 +91,7 @@ class InputDist:
         self._capacities = BagCapacities(len(layout.features))
 
     def _describe_row_shards(self) -> tuple[Tensor, list[Tensor] | None]:
-        bounds = [self._placement.row_bounds[feature] for feature in self._split.tolist()]
+        bounds = [self.placement.row_bounds[feature] for feature in self._split.tolist()]
         blocks = [max(each[1], 1) for each in bounds]
         even = all(first == min(rank * each[1], each[-1]) for each in bounds for rank, first in enumerate(each))
         tensors = [torch.tensor(each, dtype=self.id_type, device=self._device) for each in (blocks, *bounds)]
@@ -96,7 +102,7 @@ class InputDist:
 
         The columns of row-wise bags appear once for each rank, and the graph sums them.
         """
-        layout, ranks = self._placement.layout, np.searchsorted(self._bounds, np.arange(len(pieces)), "right") - 1
+        layout, ranks = self.placement.layout, np.searchsorted(self._bounds, np.arange(len(pieces)), "right") - 1
         first_split = min((layout.features[feature].column for feature in self._split), default=0)
         entries = []
         for index, piece in enumerate(pieces):
@@ -104,7 +110,7 @@ class InputDist:
                 column = layout.features[piece.feature].column + piece.column + within * unit
                 if not piece.row_wise:
                     entries.append((column, 0, 0, index, within))
-                elif self._placement.pooled:
+                elif self.placement.pooled:
                     entries.append((first_split, ranks[index], column, index, within))
                 elif ranks[index] == 0:
                     entries.append((column, 0, 0, index, within))
@@ -112,19 +118,22 @@ class InputDist:
         self._owners = self._features[self._sources]
         self._steps = upload(self._units[self._sources], self._device)
         summed = self._owners[self._is_split[self._sources]]
-        self._summed = summed[: len(summed) // self._ranks] if self._placement.pooled else summed[:0]
+        self._summed = summed[: len(summed) // self._ranks] if self.placement.pooled else summed[:0]
         means = np.array([layout.features[feature].mean for feature in self._summed], dtype=bool)
         self._means = upload(means, self._device) if means.any() else None
         # What the graph needs: where the summed columns begin and how many they are, in units, and whether to divide.
         self.summed = (first_split // unit, len(self._summed), self._means is not None)
-        self.gather_width = len(self._sources) // (1 if self._placement.pooled else len(layout.features))
+        self.gather_width = len(self._sources) // (1 if self.placement.pooled else len(layout.features))
+
+    def pack_features(self, features: Any, pads: bool = False) -> Outgoing:
+        return self.pack(key_order(features), raw_bags(features, self.placement.layout.weighted), pads)
 
     def pack(self, order: KeyOrder, raw: RawBags, pads: bool = False) -> Outgoing:
         """Raises `InvalidBatchError`. The result shares no memory with the batch.
 
         `pads` fills a variable batch up with empty bags, so that the graph's sizes repeat and it can be replayed.
         """
-        batch, pooled = self._check(order, raw), self._placement.pooled
+        batch, pooled = self._check(order, raw), self.placement.pooled
         if pads and pooled and raw.inverse is not None:
             batch = self._padded(batch)
         raw = batch.raw
@@ -176,7 +185,7 @@ class InputDist:
 
     def _deal_by_row(self, batch: _Checked, lengths: Tensor, ids: Tensor, weights: Tensor | None) -> tuple[Any, ...]:
         """Each rank's lengths, ids and weights; where each id went; and the ids' number by rank and feature."""
-        features, ranks, pooled = self._split, self._ranks, self._placement.pooled
+        features, ranks, pooled = self._split, self._ranks, self.placement.pooled
         bags, runs = batch.bags[features], (batch.first_ids[features], batch.id_counts[features])
         lengths, ids = join(lengths, batch.first_bags[features], bags), join(ids, *runs)
         weights = None if weights is None else join(weights, *runs)

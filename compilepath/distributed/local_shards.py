@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from compilepath._compat.torchrec_sharded import fbgemm_module
 from compilepath.distributed.input_dist import Message
-from compilepath.distributed.placement import FeatureShard, Placement, TableGroup, fbgemm_module
+from compilepath.distributed.placement import FeatureShard, Placement, TableGroup
 from compilepath.distributed.spans import carrier, join, offsets_of, positions, repeat, upload
 from compilepath.embedding.ops.jagged import exclusive_sums
 from compilepath.embedding.spec import Feature, Layout, TableSpec
@@ -17,6 +18,16 @@ from compilepath.embedding.tables import TableSet
 from compilepath.frontend.fbgemm.lookup import DenseLookup, SplitLookup
 from compilepath.frontend.module_lookup import ModuleLookup, ModuleSpec, Unfusable
 from compilepath.guard import Guard
+
+
+class GroupSpec(NamedTuple):
+    """What a graph knows of a `TableGroup`. It is guarded as a plain tuple."""
+
+    lookup: int
+    place: int
+    pieces: int
+    by_fbgemm: bool  # whether FBGEMM's kernels serve it
+    trainable: bool
 
 
 class _SliceLookup(DenseLookup):
@@ -44,9 +55,8 @@ class _NoShard(ModuleLookup):
         self._weight = torch.zeros(1, unit, device=device)
 
     def read(self, module: Any, guard: Guard) -> TableSet:
-        layout = Layout(
-            (TableSpec("", *self._weight.shape),), (Feature("", 0, 0, False),), weighted=False, aligned=False
-        )
+        table, feature = TableSpec("", *self._weight.shape), Feature("", 0, 0, False)
+        layout = Layout((table,), (feature,), weighted=False, aligned=False)
         return TableSet(layout, [self._weight], self.kernels_on([self._weight]), (), lambda *_: None)
 
 
@@ -56,10 +66,10 @@ class LocalShards:
     Bags stay in the order they came in, rank after rank, so that one module's result is ready to be sent back.
     """
 
-    def __init__(self, module: Any, placement: Placement, replicated: bool, choice: str, device: torch.device) -> None:
-        self.prefix = "dp" if replicated else "mp"
+    def __init__(self, module: Any, placement: Placement, replicated: bool, choice: str) -> None:
+        device = placement.ranks.device
         self._groups: Sequence[TableGroup] = placement.replicated_groups if replicated else placement.groups
-        pieces: Sequence[FeatureShard] = placement.replicated if replicated else placement.pieces[module._env.rank]
+        pieces: Sequence[FeatureShard] = placement.replicated if replicated else placement.pieces[placement.ranks.own]
         self._pooled, self._unit, self._device = placement.pooled, placement.unit, device
         self._units = np.array([piece.dim // self._unit for piece in pieces], dtype=np.int64)
         self._bounds = np.cumsum([0, *(group.pieces for group in self._groups)]).tolist()
@@ -70,33 +80,35 @@ class LocalShards:
             tables = module.embedding_bags if placement.pooled else module.embeddings
             slices = [[tables[name].weight for name in group.tables] for group in self._groups]
             self.lookups = [_SliceLookup(each, choice, own) for each, own in zip(modules, slices)]
-            self.flat_lookups: list[ModuleLookup] = [DenseLookup(each, choice) for each in modules]
+            self._flat_lookups: list[ModuleLookup] = [DenseLookup(each, choice) for each in modules]
         else:
             self.lookups = [each._compilepath[choice] for each in modules]
-            self.lookups = self.flat_lookups = self.lookups or [_NoShard(module, choice, self._unit, device)]
+            self.lookups = self._flat_lookups = self.lookups or [_NoShard(module, choice, self._unit, device)]
+        for lookup in self.lookups:
+            if obstacle := ModuleSpec(*lookup.spec).obstacle:
+                raise Unfusable(f"a shard's {obstacle}")
 
-    def obstacle(self) -> str:
-        return next(filter(None, (ModuleSpec(*lookup.spec).obstacle for lookup in self.lookups)), "")
+    def lookups_for(self, under_ddp: bool) -> list[ModuleLookup]:
+        """`DistributedDataParallel` averages the gradient of FBGEMM's flat parameter."""
+        return self._flat_lookups if under_ddp else self.lookups
 
-    def spec(self, flat: bool) -> tuple[Any, ...]:
-        """For each lookup: its place and number of pieces, whether FBGEMM's kernels serve it, and if it trains."""
-        groups = self._groups or [TableGroup(0, 0, 0, ())]
+    def spec(self, under_ddp: bool) -> tuple[Any, ...]:
         return tuple(
-            (*group[:3], _uses_fbgemm(lookup), ModuleSpec(*lookup.spec).trainable)
-            for group, lookup in zip(groups, self.flat_lookups if flat else self.lookups)
+            (group.lookup, group.place, group.pieces, _uses_fbgemm(lookup), ModuleSpec(*lookup.spec).trainable)
+            for group, lookup in zip(self._groups or [TableGroup(0, 0, 0, ())], self.lookups_for(under_ddp))
         )
 
-    def unpack(self, messages: Sequence[Message]) -> dict[str, Tensor]:
+    def unpack(self, messages: Sequence[Message]) -> dict[str, Tensor | None]:
         device = self._device
         lengths, ids, weights = (
-            torch.cat(parts) if (parts := [part for message in messages for part in message[field]]) else None
-            for field in (1, 2, 3)
+            torch.cat(parts) if (parts := [part for message in messages for part in getattr(message, field)]) else None
+            for field in ("lengths", "ids", "weights")
         )
         assert ids is not None
         bags, id_counts = np.stack([message.counts for message in messages], axis=1)  # each [sources, pieces]
         rows = bags if self._pooled else id_counts
         by_fbgemm = [_uses_fbgemm(lookup) for lookup in self.lookups]
-        inputs = {}
+        inputs: dict[str, Tensor | None] = {}
         if not all(by_fbgemm):
             offsets = torch.arange(len(ids) + 1, device=device) if lengths is None else exclusive_sums(lengths)
             inputs = {"ids": ids, "offsets": offsets, "weights": weights}
@@ -116,16 +128,14 @@ class LocalShards:
             else:
                 places, size = offsets_of(sizes[:, own]), int(sizes[:, own].sum())
                 extents = np.stack([first_rows[:, own], rows[:, own], places * self._unit], axis=2)
-                inputs[f"extents_{index}"], inputs[f"rows_{index}"] = (
-                    upload(extents.reshape(-1, 3), device),
-                    carrier(size),
-                )
+                inputs[f"extents_{index}"] = upload(extents.reshape(-1, 3), device)
+                inputs[f"rows_{index}"] = carrier(size)
             begins[:, own], total = total + places, total + size
         if len(self._groups) > 1 or any(by_fbgemm):
             inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes).unsqueeze_(1)
         for rank, size in enumerate(sizes.sum(1).tolist()):
             inputs[f"to_{rank}"] = carrier(size)
-        return {f"{self.prefix}_{name}": tensor for name, tensor in inputs.items() if tensor is not None}
+        return inputs
 
     def _padded(self, lengths: Any, first_bags: np.ndarray, bags: np.ndarray, own: slice) -> tuple[Any, ...]:
         """FBGEMM's kernels get a fixed batch, feature after feature, filled up with empty bags."""

@@ -10,10 +10,11 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import ShardedModule
 
 from compilepath._compat.shapes import check
+from compilepath._compat.torchrec_sharded import fbgemm_module
 from compilepath._compat.tracing import fresh_number, read_outside
 from compilepath.distributed.collection import CollectionsByKernels, CollectionSpec, attribute_for
+from compilepath.distributed.local_shards import GroupSpec
 from compilepath.distributed.ops import arrived, arrived_size, input_dist, keep_turn, output_dist
-from compilepath.distributed.placement import fbgemm_module
 from compilepath.embedding.ops.gather import gather_rows
 from compilepath.embedding.ops.lookup import pool
 from compilepath.frontend import shim
@@ -55,7 +56,7 @@ class _InGraph:
         weights = None if weights is None else weights.detach()
         self._ticket, turn, _ = input_dist(spec.number, token, ids, lengths, weights, *rest, fresh_number(), [])
         self._samples, self._device = trace_samples(features, spec.first_key), ids.device
-        if spec.ranks > 1 and not spec.model_parallel:
+        if spec.ranks > 1 and not spec.mp:
             keep_turn(turn, spec.group)
 
     def size(self, name: str) -> int:
@@ -74,11 +75,7 @@ def _vector(inputs: Any, name: str, dtype: torch.dtype) -> Tensor:
 
 def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     known = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), "spec"))
-    spec = (
-        CollectionSpec("a sharded module was created inside the compiled code")
-        if known is None
-        else CollectionSpec(*known)
-    )
+    spec = CollectionSpec(*(known or ("a sharded module was created inside the compiled code",)))
     given = [*args, *kwargs.values()]
     if spec.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
         return run_eagerly(spec.obstacle or NOT_JAGGED, original, module, *args, **kwargs)
@@ -86,46 +83,46 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
     inputs = ahead if ahead.exists() else _InGraph(given[0], spec)
 
     parts = []
-    if spec.model_parallel:
+    if spec.mp:
         leaving = [inputs.size(f"mp_to_{rank}") for rank in range(spec.ranks)]
-        rows = _look_up(module, spec, inputs, "mp", spec.model_parallel, spec.ranks, sum(leaving))
+        rows = _look_up(module, spec, inputs, "mp", spec.ranks, sum(leaving))
         if spec.ranks > 1:
             arriving = [inputs.size(f"from_{rank}") for rank in range(spec.ranks)]
             rows = output_dist(rows, arriving, leaving, spec.group)
         parts.append(rows)
-    if spec.data_parallel:
-        parts.append(_look_up(module, spec, inputs, "dp", spec.data_parallel, 1, inputs.size("dp_to_0")))
+    if spec.dp:
+        parts.append(_look_up(module, spec, inputs, "dp", 1, inputs.size("dp_to_0")))
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    shared = parts[0].size(0) if spec.model_parallel else 0
+    shared = parts[0].size(0) if spec.mp else 0
     if spec.pooled:
-        return _bags(module, spec, inputs, rows, shared)
+        return _bags(spec, inputs, rows, shared)
     return _sequences(spec, inputs, rows, shared, given[0])
 
 
-def _look_up(
-    module: Any, spec: CollectionSpec, inputs: Any, prefix: str, groups: tuple[Any, ...], sources: int, total: int
-) -> Tensor:
+def _look_up(module: Any, spec: CollectionSpec, inputs: Any, prefix: str, sources: int, total: int) -> Tensor:
     """The `total` rows that the sources asked these shards for, source after source."""
-    reorders = len(groups) > 1 or groups[0][3]
+    groups = [GroupSpec(*group) for group in (spec.mp if prefix == "mp" else spec.dp)]
+    reorders = len(groups) > 1 or groups[0].by_fbgemm
     results, shared = [], None
-    for index, (lookup, place, pieces, by_fbgemm, trainable) in enumerate(groups):
-        if by_fbgemm:
+    for index, group in enumerate(groups):
+        if group.by_fbgemm:
             ids, weights = _ids_and_weights(spec, inputs, f"{prefix}_ids_{index}", f"{prefix}_weights_{index}")
             name = f"{prefix}_offsets_{index}"
-            bags = (inputs.size(name) - 1) // pieces if spec.pooled else 1
-            offsets = inputs.tensor(name, torch.int64, bags * pieces + 1)
-            result = fbgemm_module(module, lookup, place, False)(ids, offsets, weights)
+            bags = (inputs.size(name) - 1) // group.pieces if spec.pooled else 1
+            offsets = inputs.tensor(name, torch.int64, bags * group.pieces + 1)
+            result = fbgemm_module(module, group.lookup, group.place, False)(ids, offsets, weights)
             results.append(result.float().reshape(result.size(0) * (result.size(1) // spec.unit), spec.unit))
             continue
         if shared is None:
             ids, weights = _ids_and_weights(spec, inputs, f"{prefix}_ids", f"{prefix}_weights")
             shared = (ids, _vector(inputs, f"{prefix}_offsets", torch.int64), weights)
+        ids, offsets, weights = shared
         handle = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), (f"{prefix}_{index}",)))
-        features = _repeated(max(pieces, 1), sources)
+        features = _repeated(max(group.pieces, 1), sources)
         extents = inputs.tensor(f"{prefix}_extents_{index}", torch.int64, len(features), 3)
         count = inputs.size(f"{prefix}_rows_{index}") if reorders else total
-        handle = handle if trainable else handle.detach()
-        flat = pool(handle, *shared[:2], extents, shared[2], None, list(features), [count * spec.unit], fresh_number())
+        handle = handle if group.trainable else handle.detach()
+        flat = pool(handle, ids, offsets, extents, weights, None, list(features), [count * spec.unit], fresh_number())
         results.append(flat.view(count, spec.unit))
     if not reorders:
         return results[0]
@@ -143,7 +140,7 @@ def _repeated(features: int, times: int) -> tuple[int, ...]:
     return tuple(range(features)) * times
 
 
-def _bags(module: Any, spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
+def _bags(spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
     samples, unit, (first, count, divides) = inputs.samples("gather_index"), spec.unit, spec.summed
     gather_index = inputs.tensor("gather_index", torch.int64, samples, spec.gather_width)
     gathered = gather_rows(rows, gather_index, shared, spec.gradient_divisor)
@@ -155,30 +152,26 @@ def _bags(module: Any, spec: CollectionSpec, inputs: Any, rows: Tensor, shared: 
             divisors = inputs.tensor("divisors", torch.float32, samples, count)
             summed = (summed.unflatten(1, (count, unit)) / divisors[:, :, None]).flatten(1)
         gathered = torch.cat([each for each in (before, summed, after) if each.size(1)], 1)
-    values = gathered.to(spec.dtype)
-    return KeyedTensor(keys=module._embedding_names, length_per_key=module._embedding_dims, values=values)
+    return KeyedTensor(keys=list(spec.names), length_per_key=list(spec.dims), values=gathered.to(spec.dtype))
 
 
 def _sequences(spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int, features: Any) -> dict[str, JaggedTensor]:
-    count, given = len(spec.names), features._offsets if features._lengths is None else features._lengths
+    count, given = len(spec.names), features.lengths_or_none()
+    given = features.offsets_or_none() if given is None else given
     sizes = [inputs.size(f"gather_index_{index}") for index in range(count)]
-    gather_index = [
-        inputs.tensor(f"gather_index_{index}", torch.int64, size, spec.gather_width) for index, size in enumerate(sizes)
-    ]
-    values = gather_rows(rows, torch.cat(gather_index), shared, spec.gradient_divisor).to(spec.dtype).split(sizes)
+    indices = [inputs.tensor(f"gather_index_{i}", torch.int64, size, spec.gather_width) for i, size in enumerate(sizes)]
+    values = gather_rows(rows, torch.cat(indices), shared, spec.gradient_divisor).to(spec.dtype).split(sizes)
     lengths = inputs.tensor("lengths", torch.int64, inputs.samples("lengths"), count).to(given.dtype)
     sequences = {}
     for index, name in enumerate(spec.names):
-        ids = (
-            inputs.tensor(f"ids_{index}", torch.int64, sizes[index]).to(features._values.dtype)
-            if spec.need_indices
-            else None
-        )
+        ids = None
+        if spec.need_indices:
+            ids = inputs.tensor(f"ids_{index}", torch.int64, sizes[index]).to(features.values().dtype)
         sequences[name] = JaggedTensor(values=values[index], lengths=lengths[:, index].contiguous(), weights=ids)
     return sequences
 
 
 @functools.cache
 def install() -> None:
-    shim.expose(ShardedModule, lambda module: CollectionsByKernels.of(module))
+    shim.expose(ShardedModule, lambda module: CollectionsByKernels(module))
     shim.redirect(ShardedModule, "forward", _forward)

@@ -12,19 +12,17 @@ from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 
 from compilepath import batches, frontend
 from compilepath._compat import distributed
-from compilepath._compat.modules import children_of
-from compilepath.distributed import reducers, streams
-from compilepath.distributed.all_to_all import Ranks
+from compilepath._compat.patches import swapped
+from compilepath._compat.torchrec_sharded import env_of, lookups_of, rewrap, wrapped_by
+from compilepath.distributed import data_parallel, streams
 from compilepath.distributed.collection import CollectionsByKernels, ShardedCollection
 from compilepath.distributed.finder import TAKE_SIZES, FoundInputs, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
-from compilepath.distributed.preprocessed import replace_forward
-from compilepath.distributed.replicas import Replicas
+from compilepath.distributed.placement import Ranks
 from compilepath.distributed.sources import ModelCall
 from compilepath.distributed.sparse_data_dist import SparseDataDist
 from compilepath.errors import InvalidBatchError, warn_slow
 
-_WRAPPED = "_dmp_wrapped_module"
 _REMEMBERED_CALLS = 8
 _running: list[nn.Module] = []
 
@@ -36,24 +34,23 @@ class Sharded:
         if len(wrappers) > 1:
             raise NotImplementedError("the model holds several DistributedModelParallel modules; compile each alone")
         self.module, self._wrapper, self._kernels = model, wrappers[0], kernels
-        env = self._wrapper._env
+        env = env_of(self._wrapper)
         if type(env) is not ShardingEnv:
             raise NotImplementedError(f"{type(self._wrapper).__name__} over a {type(env).__name__} is not supported")
         if any(isinstance(module, FullyShardedDataParallel | FSDPModule) for module in model.modules()):
             raise NotImplementedError("a DistributedModelParallel whose dense part uses FSDP is not supported")
-        device = torch.empty(0, device=self._wrapper.device).device
-        self.ranks = Ranks(env.process_group, env.world_size, env.rank, device)
-        self._replays = replays
-        self.stream, self._copier = streams.SideStream(device), streams.Copier(device)
+        self.ranks, self._replays = Ranks.of(self._wrapper, self._wrapper.device), replays
+        self.stream, self._copier = streams.SideStream(self.ranks.device), streams.Copier(self.ranks.device)
         frontend.install()
         self._wrapped: Any = None
+        self._collections: dict[nn.Module, ShardedCollection] = {}
         self._found: dict[tuple[Any, object], FoundInputs] = {}
         self._explained: set[str] = set()
         self._failure: str | None = None
 
     def _read(self) -> None:
         """Not before the first call: `init_data_parallel` may come after compiling."""
-        wrapped = children_of(self._wrapper)[_WRAPPED]
+        wrapped = wrapped_by(self._wrapper)
         if wrapped is self._wrapped and all(collection.is_current() for collection in self._collections.values()):
             return
         self._inner = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
@@ -61,32 +58,25 @@ class Sharded:
         outside = modules_outside(self._inner, sharded)
         self._modules = {module for _, module in outside}
         self._checks = {each: LocalCheck(name, each, self._kernels) for name, each in outside if type(each) in CHECKED}
-        named = [(name, module) for name, module in outside if module in sharded]
-        self._collections: dict[Any, ShardedCollection] = {
-            module: CollectionsByKernels.of(module)[self._kernels] for _, module in named
-        }
-        # A shard's obstacle is known to its rank alone, but all ranks must take the same path.
-        everyones = self.ranks.gather([collection.obstacle for collection in self._collections.values()])
-        for (name, _), collection, obstacles in zip(named, self._collections.values(), zip(*everyones)):
-            collection.name, collection.obstacle = f"sharded module {name!r}", next(filter(None, obstacles), "")
-            if not collection.obstacle and collection.group is not self.ranks.group:
-                collection.obstacle = "it has a process group of its own"
-            if collection.obstacle:
-                collection.explained = True
-                self._explain(f"{collection.name} runs TorchRec's own forward, because {collection.obstacle}.")
-        self._stock = {
-            module: _waiting(module.forward) for module, collection in self._collections.items() if collection.obstacle
-        }
-
+        named = {module: name for name, module in outside if module in sharded}
+        self._collections = {module: CollectionsByKernels(module)[self._kernels] for module in named}
         self._reducers = [] if wrapped is self._inner else [wrapped]
         parameters = [parameter for each in self._reducers for parameter in distributed.reduced_parameters(each)]
-        for module, collection in self._collections.items():
-            if not collection.obstacle and "dp" in collection.local_shards:
-                self._reducers += [each for each in module._lookups if isinstance(each, DistributedDataParallel)]
-                parameters += [
-                    table for each in collection.local_shards["dp"].lookups for table in each.tables.parameters
-                ]
-        self._replicas, self._wrapped = Replicas(parameters, self.ranks), wrapped
+        self._stock: dict[nn.Module, Callable[..., Any]] = {}
+        # A shard's obstacle is known to its rank alone, but all ranks must take the same path.
+        everyones = self.ranks.gather([collection.obstacle for collection in self._collections.values()])
+        for (module, collection), obstacles in zip(self._collections.items(), zip(*everyones)):
+            collection.name = f"sharded module {named[module]!r}"
+            collection.obstacle = next(filter(None, obstacles), "")
+            if not collection.obstacle and collection.placement.ranks.group is not self.ranks.group:
+                collection.obstacle = "it has a process group of its own"
+            if collection.obstacle:
+                collection.explained, self._stock[module] = True, _waiting(module.forward)
+                self._explain(f"{collection.why_eager()}.")
+            elif shards := collection.local_shards.get("dp"):
+                self._reducers += [each for each in lookups_of(module) if isinstance(each, DistributedDataParallel)]
+                parameters += [table for lookup in shards.lookups for table in lookup.tables.parameters]
+        self._replicas, self._wrapped = data_parallel.Replicas(parameters, self.ranks), wrapped
         self._found.clear()
 
     def start(
@@ -157,21 +147,23 @@ class Sharded:
         with ExitStack() as undo:
             self._bypass_ddp(undo)
             sites, checks, error = find_inputs(
-                self.module, self._collections, self._checks, forward, call.args, call.kwargs, self.ranks.device
+                self.module, self._collections, self._checks, forward, call, self.ranks.device
             )
         unseen = [collection for collection in usable if all(site.collection is not collection for site in sites)]
         is_bad = isinstance(error, InvalidBatchError)
         if not is_bad and not unseen:
             error = None  # what follows the lookups may well object to zeros
-        texts = [(site.collection.name, site.source and str(site.source)) for site in sites]
+        texts = [(site.collection.name, getattr(site.source, "text", None)) for site in sites]
         all_texts, failed, bad = zip(*self.ranks.gather((texts, error is not None, is_bad)))
         if any(bad) or any(failed) != all(failed):
             return FoundInputs([], [], error)
 
         agreed = []
         for index, site in enumerate(sites):
-            if site.source is None or any(theirs[index : index + 1] != [texts[index]] for theirs in all_texts):
-                self._explain_unpipelined(site.collection, site.reason or "the ranks get its input in different ways")
+            if isinstance(site.source, str):
+                self._explain_unpipelined(site.collection, site.source)
+            elif any(theirs[index : index + 1] != [texts[index]] for theirs in all_texts):
+                self._explain_unpipelined(site.collection, "the ranks get its input in different ways")
             elif site not in agreed:
                 agreed.append(site)
         for collection in unseen if error is not None else ():
@@ -189,18 +181,17 @@ class Sharded:
         self._require_in_step()
         self._read()
         for reducer in self._reducers:
-            (reducers.stand_by if under_ddp else reducers.suspend)(reducer)
+            (data_parallel.stand_by if under_ddp else data_parallel.suspend)(reducer)
         self._bypass_ddp(undo)
         for collection in self._collections.values():
             collection.managed, collection.under_ddp = True, under_ddp
             undo.callback(setattr, collection, "managed", False)
         for module, forward in self._stock.items():
-            replace_forward(module, forward, undo)
+            undo.enter_context(swapped(module, "forward", forward))
 
     def _bypass_ddp(self, undo: ExitStack) -> None:
-        children = children_of(self._wrapper)
-        undo.callback(children.__setitem__, _WRAPPED, children[_WRAPPED])
-        children[_WRAPPED] = self._inner
+        undo.callback(rewrap, self._wrapper, wrapped_by(self._wrapper))
+        rewrap(self._wrapper, self._inner)
         _running.append(self._wrapper)
         undo.callback(_running.remove, self._wrapper)
 

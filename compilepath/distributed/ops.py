@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilepath._compat.distributed import all_reduce, all_to_all, wait
 from compilepath._compat.shapes import new_size
-from compilepath.distributed.all_to_all import Failure, IdsAllToAll, Ranks, Status
+from compilepath.distributed.all_to_all import IdsAllToAll
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.keys import KeyOrder
@@ -42,25 +42,21 @@ _tickets = itertools.count(1)
 
 
 def _input_dist(number: int, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    collection, outgoing, failure = ShardedCollection.by_number[number], [], None
+    collection, raw = ShardedCollection.by_number[number], RawBags._make(arguments[: len(RawBags._fields)])
+    outgoing, failure = [], None
     try:
-        outgoing = [collection.input_dist.pack(KeyOrder.behind(keys), RawBags._make(arguments[:5]))]
+        outgoing = [collection.input_dist.pack(KeyOrder.behind(keys), raw)]
     except InvalidBatchError as error:
-        failure = Failure(Status.BAD, error)
+        failure = error
     try:
-        (inputs,) = IdsAllToAll(
-            Ranks(collection.group, collection.ranks, collection.rank, collection.device),
-            [collection],
-            outgoing,
-            failure,
-        ).finish()
+        (inputs,) = IdsAllToAll(collection.placement.ranks, [collection], outgoing, failure).finish()
     except InvalidBatchError as error:
         error.on_every_rank = True  # type: ignore[attr-defined]
         raise
     ticket = torch.tensor([next(_tickets)], device="cpu")
     _arrived[int(ticket)] = inputs
     finalize(ticket.untyped_storage(), _arrived.pop, int(ticket), None)
-    return ticket, arguments[0].new_zeros(1, dtype=torch.float32), arguments[0].new_ones((), dtype=torch.bool)
+    return ticket, raw.ids.new_zeros(1, dtype=torch.float32), raw.ids.new_ones((), dtype=torch.bool)
 
 
 # Returns a ticket for the two operators below, a tensor for `keep_turn`, and the flag. `after` only orders it.

@@ -6,16 +6,37 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torchrec import PoolingType
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv
 
+from compilepath._compat import torchrec_sharded
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.frontend.module_lookup import Unfusable
 
 _WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
 _ROW_WISE, _DATA_PARALLEL = "row_wise", "data_parallel"
+
+
+class Ranks(NamedTuple):
+    group: Any
+    size: int
+    own: int
+    device: torch.device
+
+    @classmethod
+    def of(cls, module: Any, device: Any) -> "Ranks":
+        env = torchrec_sharded.env_of(module)
+        return cls(env.process_group, env.world_size, env.rank, torch.empty(0, device=device).device)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small Python value. It waits for them all."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
 
 
 class FeatureShard(NamedTuple):
@@ -38,9 +59,11 @@ class TableGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    ranks: Ranks
     layout: Layout  # of the whole tables; features stand in the order of the collection's output
     names: tuple[str, ...]
     pooled: bool
+    need_indices: bool
     dtype: torch.dtype  # of the output
     pieces: tuple[tuple[FeatureShard, ...], ...]  # for each rank, row-wise ones last
     replicated: tuple[FeatureShard, ...]
@@ -58,30 +81,24 @@ class Placement:
         return tuple(self.layout.tables[feature.table].dim for feature in self.layout.features)
 
 
-def fbgemm_module(collection: Any, lookup: int, index: int, replicated: bool) -> Any:
-    grouped = collection._lookups[lookup]
-    return (grouped.module if replicated else grouped)._emb_modules[index]._emb_module
-
-
 def read_placement(module: Any) -> Placement:
     """Raises `Unfusable`, on every rank alike."""
     if type(module) not in (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection):
         raise Unfusable("only EmbeddingBagCollection and EmbeddingCollection are compiled when sharded")
     _require_plain(module)
     pooled = type(module) is ShardedEmbeddingBagCollection
-    shardings = list(module._embedding_shardings if pooled else module._sharding_type_to_sharding.values())
-    kinds, env = module._sharding_types, module._env
-    names = module._embedding_names if pooled else [n for each in module._embedding_names_per_sharding for n in each]
-    position = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    parts = torchrec_sharded.parts_of(module, pooled)
+    kinds, ranks = parts.sharding_types, Ranks.of(module, parts.device)
+    position = {name: index for index, name in enumerate(dict.fromkeys(parts.embedding_names))}
 
     sources: dict[int, tuple[str, Any]] = {}
-    pieces: list[list[FeatureShard]] = [[] for _ in range(env.world_size + 1)]  # the replicated ones last
+    pieces: list[list[FeatureShard]] = [[] for _ in range(ranks.size + 1)]  # the replicated ones last
     groups: dict[bool, list[TableGroup]] = {False: [], True: []}
     shard_rows: dict[int, list[int]] = {}
     for lookup in sorted(range(len(kinds)), key=lambda index: kinds[index] == _ROW_WISE):
         replicated, row_wise = kinds[lookup] == _DATA_PARALLEL, kinds[lookup] == _ROW_WISE
-        for rank, configs in enumerate(shardings[lookup]._grouped_embedding_configs_per_rank):
-            if replicated and rank != env.rank:
+        for rank, configs in enumerate(parts.grouped_configs[lookup]):
+            if replicated and rank != ranks.own:
                 continue
             own = pieces[-1 if replicated else rank]
             for index, config in enumerate(configs):
@@ -97,16 +114,18 @@ def read_placement(module: Any) -> Placement:
                             if table.local_rows and row != sum(rows):
                                 raise Unfusable(f"the row_wise shards of table {table.name!r} are not in rank order")
                             rows.append(table.local_rows)
-                if rank == env.rank:
+                if rank == ranks.own:
                     tables = tuple(table.name for table in config.embedding_tables)
                     groups[replicated].append(TableGroup(lookup, index, len(own) - before, tables))
     if len({tuple(piece for piece in own if piece.row_wise) for own in pieces[:-1]}) > 1:
         raise Unfusable("the ranks group its row_wise tables differently")
     ordered = [sources[index] for index in range(len(position))]
     return Placement(
-        _layout(ordered, pooled, pooled and module._is_weighted),
+        ranks,
+        _layout(ordered, pooled, parts.weighted),
         tuple(position),
         pooled,
+        parts.need_indices,
         _output_type([table for _, table in ordered]),
         tuple(map(tuple, pieces[:-1])),
         tuple(pieces[-1]),
@@ -120,8 +139,8 @@ def _require_plain(module: Any) -> None:
     for name, sharding in module.module_sharding_plan.items():
         if sharding.sharding_type not in (*_WHOLE_ROWS, _ROW_WISE, _DATA_PARALLEL):
             raise Unfusable(f"table {name!r} has the sharding type {sharding.sharding_type}")
-    if type(module._env) is not ShardingEnv:
-        raise Unfusable(f"it is sharded over a {type(module._env).__name__}")
+    if (env := type(torchrec_sharded.env_of(module))) is not ShardingEnv:
+        raise Unfusable(f"it is sharded over a {env.__name__}")
     if module.qcomm_codecs_registry:
         raise Unfusable("it quantizes its collectives")
     if getattr(module, "post_lookup_tracker_fn", None) or getattr(module, "post_odist_tracker_fn", None):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from compilepath._compat import shapes
+from compilepath._compat.patches import swapped
 from compilepath._compat.tracing import while_tracing
 from compilepath.distributed.finder import CONSTANTS, TAKE_SIZES
 from compilepath.distributed.sources import Preprocessed
@@ -15,31 +16,22 @@ from compilepath.frontend.inputs import varying_dims
 
 
 def install_results(results: Iterable[Preprocessed], undo: ExitStack) -> None:
-    by_module: dict[nn.Module, list[tuple[Any, Any, Any]]] = {}
-    for module, args, kwargs, value in results:
-        by_module.setdefault(module, []).append((args, kwargs, value))
+    by_module: dict[nn.Module, list[Preprocessed]] = {}
+    for result in results:
+        by_module.setdefault(result.module, []).append(result)
     for module, calls in by_module.items():
         undo.callback(shapes.unmark, shapes.mark_dynamic(varying_dims(calls)))
-        replace_forward(module, _stand_in(module, module.forward, calls), undo)
+        undo.enter_context(swapped(module, "forward", _stand_in(module, module.forward, calls)))
 
 
-def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
-    own = vars(module)
-    if "forward" in own:
-        undo.callback(own.__setitem__, "forward", own["forward"])
-    else:
-        undo.callback(own.pop, "forward")
-    own["forward"] = forward
-
-
-def _stand_in(module: nn.Module, original: Callable[..., Any], calls: list[tuple[Any, Any, Any]]) -> Callable[..., Any]:
+def _stand_in(module: nn.Module, original: Callable[..., Any], calls: list[Preprocessed]) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         if _holds_size([args, kwargs]):
             while_tracing(_note_size, module)
             return original(*args, **kwargs)
-        for known_args, known_kwargs, value in calls:
-            if _is_same(list(args), known_args) and _is_same(kwargs, known_kwargs):
-                return value
+        for call in calls:
+            if _is_same(list(args), call.args) and _is_same(kwargs, call.kwargs):
+                return call.value
         return original(*args, **kwargs)
 
     return forward

@@ -1,13 +1,16 @@
 """How a sharded collection's input follows from the arguments of a call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from compilepath.errors import InvalidBatchError
 
-class Lost(Exception):
-    """The arguments are not laid out as the sources expect."""
+
+class LayoutChanged(InvalidBatchError):
+    """The arguments are not laid out as they were when the sources were found."""
 
 
 class Preprocessed(NamedTuple):
@@ -22,86 +25,55 @@ class Preprocessed(NamedTuple):
 class ModelCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: dict["Preprocess", Preprocessed]
+    results: dict[str, Preprocessed]  # by the text of their sources
 
 
+@dataclass(frozen=True)
 class Source:
-    """Its text is the same on every rank that found the same sources."""
-
-    def follow(self, call: ModelCall) -> Any:
-        raise NotImplementedError
+    text: str  # the same on every rank that found the same source
+    follow: Callable[[ModelCall], Any] = field(compare=False)
 
 
-@dataclass(frozen=True)
-class CallArguments(Source):
-    kind: str  # "args" or "kwargs"
-
-    def follow(self, call: ModelCall) -> Any:
-        return getattr(call, self.kind)
-
-    def __str__(self) -> str:
-        return self.kind
+ARGS = Source("args", lambda call: call.args)
+KWARGS = Source("kwargs", lambda call: call.kwargs)
 
 
-@dataclass(frozen=True)
-class Member(Source):
-    """An attribute, an index or a key."""
+def constant(value: Any) -> Source:
+    return Source(repr(value), lambda _: value)
 
-    owner: Source
-    key: Any
-    is_attribute: bool
 
-    def follow(self, call: ModelCall) -> Any:
-        owner = self.owner.follow(call)
+def member(owner: Source, key: Any, is_attribute: bool) -> Source:
+    text = f"{owner.text}.{key}" if is_attribute else f"{owner.text}[{key!r}]"
+
+    def follow(call: ModelCall) -> Any:
+        value = owner.follow(call)
         try:
-            return getattr(owner, self.key) if self.is_attribute else owner[self.key]
+            return getattr(value, key) if is_attribute else value[key]
         except (AttributeError, LookupError, TypeError):
-            raise Lost(f"the batch has no {self}") from None
+            raise LayoutChanged(f"the batch has no {text}") from None
 
-    def __str__(self) -> str:
-        return f"{self.owner}.{self.key}" if self.is_attribute else f"{self.owner}[{self.key!r}]"
-
-
-@dataclass(frozen=True)
-class Constant(Source):
-    value: Any
-
-    def follow(self, call: ModelCall) -> Any:
-        return self.value
-
-    def __str__(self) -> str:
-        return repr(self.value)
+    return Source(text, follow)
 
 
-@dataclass(frozen=True)
-class Container(Source):
+def container(kind: type, items: dict[Any, Source]) -> Source:
     """A list, tuple or dict that the model builds."""
 
-    kind: type
-    items: dict[Any, Source]
+    def follow(call: ModelCall) -> Any:
+        values = {key: item.follow(call) for key, item in items.items()}
+        return values if kind is dict else kind(values.values())
 
-    def follow(self, call: ModelCall) -> Any:
-        values = {key: source.follow(call) for key, source in self.items.items()}
-        return values if self.kind is dict else self.kind(values.values())
-
-    def __str__(self) -> str:
-        items = (f"{key!r}: {source}" if self.kind is dict else str(source) for key, source in self.items.items())
-        return f"{self.kind.__name__}({', '.join(items)})"
+    texts = (f"{key!r}: {item.text}" if kind is dict else item.text for key, item in items.items())
+    return Source(f"{kind.__name__}({', '.join(texts)})", follow)
 
 
-@dataclass(eq=False)
-class Preprocess(Source):
-    name: str
-    module: nn.Module = field(repr=False)
-    args: Source
-    kwargs: Source
+def result_of(name: str, module: nn.Module, args: Source, kwargs: Source) -> Source:
+    text = f"{name}(*{args.text}, **{kwargs.text})"
 
-    def follow(self, call: ModelCall) -> Any:
-        if self not in call.results:
-            args, kwargs = self.args.follow(call), self.kwargs.follow(call)
+    def follow(call: ModelCall) -> Any:
+        if text not in call.results:
+            given, named = args.follow(call), kwargs.follow(call)
             # Not `module(...)`: its hooks run in the graph, around this result.
-            call.results[self] = Preprocessed(self.module, args, kwargs, self.module.forward(*args, **kwargs))
-        return call.results[self].value
+            call.results[text] = Preprocessed(module, given, named, module.forward(*given, **named))
+        return call.results[text].value
 
-    def __str__(self) -> str:
-        return f"{self.name}(*{self.args}, **{self.kwargs})"
+    return Source(text, follow)

@@ -3,36 +3,20 @@
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torchrec import KeyedJaggedTensor
 
 from compilepath._compat import shapes
 from compilepath.distributed import streams
-from compilepath.distributed.all_to_all import Failure, IdsAllToAll, Ranks, Status
+from compilepath.distributed.all_to_all import IdsAllToAll
 from compilepath.distributed.finder import CallSite, FoundInputs
 from compilepath.distributed.preprocessed import install_results
-from compilepath.distributed.sources import Lost, ModelCall
-from compilepath.errors import InvalidBatchError
-from compilepath.frontend.torchrec.batch import key_order, raw_bags
+from compilepath.distributed.sources import LayoutChanged, ModelCall
 
-
-class DistributedModel(Protocol):
-    ranks: Ranks
-    stream: streams.SideStream
-
-    def mode(self) -> object: ...
-
-    def pads(self) -> bool: ...
-
-    def known_inputs(self, forward: Callable[..., Any]) -> FoundInputs | None: ...
-
-    def find_inputs(self, forward: Callable[..., Any], call: ModelCall) -> FoundInputs: ...
-
-    def take_over(self, undo: ExitStack, under_ddp: bool) -> None: ...
-
-    def note_failure(self, error: BaseException) -> None: ...
+if TYPE_CHECKING:
+    from compilepath.distributed.model import Sharded
 
 
 class SparseDataDist:
@@ -40,7 +24,7 @@ class SparseDataDist:
 
     def __init__(
         self,
-        model: DistributedModel,
+        model: "Sharded",
         forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -67,24 +51,21 @@ class SparseDataDist:
         model, call = self._model, self._call
         self._sites, checks, error = found
         self._features: list[Any] = []
-        outgoing, failure = [], None if error is None else Failure(Status.BAD, error)
+        outgoing = []
         try:
             with torch.no_grad():
-                for site in self._sites if error is None else ():
-                    features = site.source.follow(call)  # type: ignore[union-attr]
+                for collection, source in self._sites:
+                    features = source.follow(call)
                     if not isinstance(features, KeyedJaggedTensor):
-                        raise Lost(f"{site.source} is a {type(features).__name__}, not a KeyedJaggedTensor")
+                        raise LayoutChanged(f"{source.text} is a {type(features).__name__}, not a KeyedJaggedTensor")
                     self._features.append(features)
-                    raw = raw_bags(features, site.collection.placement.layout.weighted)
-                    outgoing.append(site.collection.input_dist.pack(key_order(features), raw, model.pads()))
+                    outgoing.append(collection.input_dist.pack_features(features, model.pads()))
                 for check, source in checks:
-                    with suppress(Lost):
+                    with suppress(LayoutChanged):
                         check(source.follow(call))
-        except Lost as lost:
-            failure = Failure(Status.LOST, InvalidBatchError(*lost.args))
-        except Exception as other:  # it reaches the caller in this batch's turn, and the other ranks hear of it
-            failure = Failure(Status.BAD, other)
-        self._all_to_all = IdsAllToAll(model.ranks, [site.collection for site in self._sites], outgoing, failure)
+        except Exception as failure:  # it reaches the caller in this batch's turn, and the other ranks hear of it
+            error = failure
+        self._all_to_all = IdsAllToAll(model.ranks, [site.collection for site in self._sites], outgoing, error)
 
     def advance(self) -> None:
         with self._model.stream.current():
@@ -94,8 +75,7 @@ class SparseDataDist:
     def _receive(self) -> None:
         """Hands all that the graph will read to the current stream."""
         if self._sent is not None:
-            results = [each.value for each in self._call.results.values()]
-            streams.receive((self.arguments, self._all_to_all.tensors(), results), self._sent, self._device)
+            streams.receive((self._call, self._all_to_all.tensors()), self._sent, self._device)
 
     def __enter__(self) -> None:
         with ExitStack() as undo:
@@ -103,7 +83,7 @@ class SparseDataDist:
             if self._mode != self._model.mode():
                 self._begin(again=False)  # the model may read other inputs in this mode
             self.advance()
-            if self._all_to_all.is_lost_everywhere():
+            if self._all_to_all.layout_changed_everywhere():
                 self._begin(again=True)
                 self.advance()
             self._receive()

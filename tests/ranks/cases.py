@@ -492,7 +492,7 @@ def the_finder_follows_steps_and_leaves_no_trace():
         model.module.choose, sharded = choose, sharded_model(model)
         with sharded.start(model, args, kwargs):
             pass
-        return [str(site.source) for site in sharded.known_inputs(model).sites]
+        return [site.source.text for site in sharded.known_inputs(model).sites]
 
     assert find(lambda _, each: each.features, each) == ["args[0][1]"]
     nested = {"x": [0, mock.Mock(features=each.features)]}

@@ -1,17 +1,50 @@
-"""Averages the gradients of the parameters that every rank has a copy of."""
+"""Averages the gradients of the parameters that every rank has a copy of.
+
+Meanwhile `DistributedDataParallel` is taken off them. Compiled autograd refuses its hooks. And it would count a
+backward pass that it had no part in, then wait for as many in each of its own steps, and average nothing.
+"""
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from compilepath._compat import distributed
 from compilepath._compat.modules import attached_optimizers
-from compilepath.distributed.all_to_all import Ranks
+from compilepath.distributed.placement import Ranks
 
 _BUCKET_BYTES = 25 * 2**20  # as `DistributedDataParallel`
+_suspended: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
+
+
+def suspend(wrapper: nn.Module) -> None:
+    """Until it is next called with gradients on."""
+    if wrapper not in _suspended:
+        distributed.detach_reducer(wrapper)
+        _hide_buckets(wrapper)
+        _suspended[wrapper] = wrapper.register_forward_pre_hook(_resume)
+
+
+def stand_by(wrapper: nn.Module) -> None:
+    """Before a compiled forward pass whose gradients the wrapper will average."""
+    _resume(wrapper)
+    _hide_buckets(wrapper)
+
+
+def _hide_buckets(wrapper: nn.Module) -> None:
+    """Dynamo fails to guard a parameter whose `.grad` is a view. An alias serves the reducer as well."""
+    for parameter in distributed.reduced_parameters(wrapper):
+        if parameter.grad is not None and not parameter.grad.requires_grad:
+            parameter.grad = parameter.grad.detach()
+
+
+def _resume(wrapper: nn.Module, *_: Any) -> None:
+    if wrapper in _suspended and torch.is_grad_enabled():
+        _suspended.pop(wrapper).remove()
+        distributed.renew_reducer(wrapper)
 
 
 class Replicas:
@@ -26,14 +59,10 @@ class Replicas:
 
     def average(self, parameters: Sequence[Tensor], grads: Sequence[Any]) -> list[Any]:
         buckets = self._buckets(parameters)
-        sums = [
-            distributed.all_reduce(
-                torch.cat([grads[index].reshape(-1) for index in bucket]) / self._ranks.size,
-                "sum",
-                self._ranks.group.group_name,
-            )
-            for bucket in buckets
-        ]
+        sums = []
+        for bucket in buckets:
+            share = torch.cat([grads[index].reshape(-1) for index in bucket]) / self._ranks.size
+            sums.append(distributed.all_reduce(share, "sum", self._ranks.group.group_name))
         averaged = list(grads)
         for bucket, pending in zip(buckets, sums):
             parts = distributed.wait(pending).split([parameters[index].numel() for index in bucket])
