@@ -5,6 +5,7 @@ import argparse
 import torch
 
 from compilepath import doctor
+from compilepath._compat.fx_metaclass import without_deprecated_call
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -26,7 +27,8 @@ def main(argv: list[str] | None = None) -> int:
 
     from compilepath.demo import run
 
-    run.main(arguments.steps, arguments.device)
+    with without_deprecated_call():
+        run.main(arguments.steps, arguments.device)
     return 0
 
 

@@ -45,14 +45,11 @@ def arguments(clicks: Clicks) -> tuple[Any, ...]:
     return (Batch(clicks.dense, features, clicks.labels),)
 
 
-def _expanded(clicks: Clicks) -> tuple[Any, ...]:
+def expanded(clicks: Clicks) -> tuple[Any, ...]:
     (batch,) = arguments(clicks)
     return (Batch(clicks.dense, stock.one_bag_per_sample(batch.sparse_features), clicks.labels),)
 
 
-def rivals(device: torch.device) -> dict[str, tuple[Callable[..., Any], Callable[[Clicks], tuple[Any, ...]]]]:
-    def fused() -> Callable[..., Any]:
-        model = stock.with_fused_tables(build(device), device)
-        return loop_step(model, dense_optimizer(model.module))
-
-    return {"stock fused tables": (fused(), arguments), "stock fused tables, batches expanded": (fused(), _expanded)}
+def stock_step(device: torch.device) -> Callable[..., Any]:
+    model = stock.with_fused_tables(build(device), device)
+    return loop_step(model, dense_optimizer(model.module))

@@ -22,12 +22,9 @@ TITLE = "An MLP over FBGEMM's tables (TorchRec is not installed)"
 class Ranker(nn.Module):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        on_gpu = device.type == "cuda"
-        place = (
-            (EmbeddingLocation.DEVICE, ComputeDevice.CUDA) if on_gpu else (EmbeddingLocation.HOST, ComputeDevice.CPU)
-        )
+        place = EmbeddingLocation.DEVICE if device.type == "cuda" else EmbeddingLocation.HOST
         self.tables = SplitTableBatchedEmbeddingBagsCodegen(
-            [(ROWS, WIDTH, *place)] * len(KEYS),
+            [(ROWS, WIDTH, place, ComputeDevice[device.type.upper()])] * len(KEYS),
             optimizer=OptimType.EXACT_ROWWISE_ADAGRAD,
             learning_rate=0.05,
             pooling_mode=PoolingMode.MEAN,
@@ -69,14 +66,11 @@ def arguments(clicks: Clicks) -> tuple[Any, ...]:
     return clicks.dense, clicks.labels, clicks.ids, _offsets(clicks.lengths), clicks.bags_per_key, bags
 
 
-def _expanded(clicks: Clicks) -> tuple[Any, ...]:
+def expanded(clicks: Clicks) -> tuple[Any, ...]:
     ids, lengths = copy_bags(clicks.ids, clicks.lengths, clicks.bag_of_each_sample().flatten())
     return clicks.dense, clicks.labels, ids, _offsets(lengths)
 
 
-def rivals(device: torch.device) -> dict[str, tuple[Callable[..., Any], Callable[[Clicks], tuple[Any, ...]]]]:
-    def eager() -> Callable[..., Any]:
-        model = build(device)
-        return loop_step(model, dense_optimizer(model))
-
-    return {"stock fused tables": (eager(), arguments), "stock fused tables, batches expanded": (eager(), _expanded)}
+def stock_step(device: torch.device) -> Callable[..., Any]:
+    model = build(device)
+    return loop_step(model, dense_optimizer(model))

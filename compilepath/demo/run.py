@@ -3,26 +3,19 @@
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
 import torch
 
 from compilepath import compile_step
 from compilepath._compat.compiler import graphs_compiled
-from compilepath.demo.click_log import KEYS, ClickLog, Clicks
-from compilepath.demo.timing import Contender, take_turns
+from compilepath.demo.click_log import KEYS, ClickLog
+from compilepath.demo.timing import take_turns
 
 _REPORTS = 10
 
 
-def _example() -> ModuleType:
-    return importlib.import_module(f"{__package__}.{'dlrm' if importlib.util.find_spec('torchrec') else 'fbgemm'}")
-
-
 def main(steps: int, device_type: str = "cpu") -> None:
-    example = _example()
+    example = importlib.import_module(f"{__package__}.{'dlrm' if importlib.util.find_spec('torchrec') else 'fbgemm'}")
     device = torch.empty(0, device=device_type).device
     log, model = ClickLog(device=device), example.build(device)
     place = "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
@@ -40,12 +33,12 @@ def main(steps: int, device_type: str = "cpu") -> None:
             losses = []
     print(f"graphs compiled: {graphs_compiled() - graphs}")
 
-    def contender(run: Callable[..., Any], arguments: Callable[[Clicks], tuple[Any, ...]]) -> Contender:
-        return run, lambda number: arguments(log.batch(number))
-
     print("timing...", flush=True)
-    contenders = {"compilepath": contender(step, example.arguments)}
-    contenders.update({name: contender(*rival) for name, rival in example.rivals(device).items()})
+    contenders = {
+        "compilepath": (step, lambda number: example.arguments(log.batch(number))),
+        "stock fused tables": (example.stock_step(device), lambda number: example.arguments(log.batch(number))),
+        "stock fused tables, batches expanded": (example.stock_step(device), lambda n: example.expanded(log.batch(n))),
+    }
     milliseconds = take_turns(contenders, rounds=5, first=steps, device=device)
     ours = milliseconds.pop("compilepath")
     print(f"compilepath: {ours:.2f} ms a step")
