@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from compilepath._compat.compiler import NOT_ONE_GRAPH
-from compilepath._compat.export import swapped
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 
 Stack = Sequence[FrameSummary]
@@ -51,7 +51,6 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
     frames = require("torch._dynamo:convert_frame")
     current_stack = require("torch._guards:TracingContext.extract_stack")
     reset_code = require("torch._dynamo.eval_frame:reset_code")
-    entries_of = require("torch._dynamo.eval_frame:_debug_get_cache_entry_list")
     events, thread = Events(), threading.get_ident()
     own_ids: set[str] = set()
     failures: list[str] = []
@@ -59,7 +58,7 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
     region = next(getattr(require("torch._dynamo:eval_frame"), "_next_isolate_recompiles_id", iter([None])))
 
     def compile_frame(original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        was_unused.setdefault(code, not _count_entries(code, entries_of))
+        was_unused.setdefault(code, not _count_entries(code))
         failures.clear()
         try:
             result = original(code, *args, **kwargs)
@@ -102,7 +101,9 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
             stack.enter_context(swapped(require(owner), name, _in_thread(thread, require(path), hook)))
         history: dict[Any, Any] = defaultdict(require("torch._dynamo.pgo:CodeState"))
         stack.enter_context(swapped(require("torch._dynamo:pgo"), "_CODE_STATE", history))
-        stack.enter_context(_counters_kept())
+        counters = require("torch._dynamo.utils:counters")  # users' own tests count their compilations with these
+        stack.callback(counters.update, copy.deepcopy(counters))
+        stack.callback(counters.clear)
         try:
             yield events
         finally:
@@ -111,7 +112,8 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
                     reset_code(code)
 
 
-def _count_entries(code: CodeType, entries_of: Any) -> int:
+def _count_entries(code: CodeType) -> int:
+    entries_of = require("torch._dynamo.eval_frame:_debug_get_cache_entry_list")
     in_all_regions = getattr(require("torch._dynamo:eval_frame"), "_get_total_cache_entry_count", None)
     return in_all_regions(code) if in_all_regions else len(entries_of(code))
 
@@ -121,18 +123,6 @@ def _in_thread(thread: int, original: Any, hook: Any) -> Any:
         return hook(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
 
     return call
-
-
-@contextmanager
-def _counters_kept() -> Iterator[None]:
-    """Users' own tests read these to count their compilations."""
-    counters = require("torch._dynamo.utils:counters")
-    before = copy.deepcopy(counters)
-    try:
-        yield
-    finally:
-        counters.clear()
-        counters.update(before)
 
 
 def _refusal(error: BaseException) -> Refusal:

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from compilepath._compat.probe import require
+from compilepath.errors import UnsupportedTorchError
 
 _MODULE = "torchrec.distributed.train_pipeline.gradient_accumulation"
 
@@ -14,6 +15,9 @@ def is_gate(optimizer: Any) -> bool:
 
 
 def behind(gate: Any) -> Any:
+    for name in ("_optimizer", "_needs_zero_grad"):
+        if name not in vars(gate):  # it passes other names on to the optimizer
+            raise UnsupportedTorchError(f"this TorchRec's {type(gate).__name__} has no {name}, which compilepath needs")
     return vars(gate)["_optimizer"]
 
 

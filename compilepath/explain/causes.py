@@ -1,13 +1,14 @@
-"""Turns Dynamo's account of breaks and recompiles into the user's line and a remedy."""
+"""Turns Dynamo's breaks and recompiles, and modules that keep their own code, into the user's line and a remedy."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 
 from compilepath._compat.observe import Compilation, Refusal
 from compilepath.explain.calls import CallTarget
 from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
+from compilepath.frontend.survey import Finding, Support
 
 # The first pattern that matches gives the remedy.
 _BREAK_REMEDIES = {
@@ -44,6 +45,17 @@ _RECOMPILE_REMEDIES = {
     ),
     r"": "A Python value changed. Keep it in a tensor, such as a buffer, and change that in place.",
 }
+_MODULE_REMEDIES = {
+    Support.SUBCLASS: "Its calls of super().forward() use our kernels. Look up rows only that way.",
+    Support.OBSTRUCTED: _BREAK_REMEDIES["runs its own forward"],
+    Support.UNSUPPORTED: "If it breaks the graph or gives tables dense gradients, add an adapter: docs/adapters.md.",
+}
+
+
+def unadapted(findings: Sequence[Finding]) -> Iterator[Fallback]:
+    for finding in findings:
+        if finding.support != Support.ADAPTED:
+            yield Fallback(finding.path or "model", finding.reason, _MODULE_REMEDIES[finding.support])
 
 
 def breaks(refusals: Sequence[Refusal]) -> tuple[Break, ...]:

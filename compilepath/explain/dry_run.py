@@ -19,7 +19,7 @@ from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import CompilerFailed, SlowPathWarning
 from compilepath.explain import causes, symbols
 from compilepath.explain.calls import CallArgs, CallTarget, copied
-from compilepath.explain.modules import unadapted
+from compilepath.explain.causes import unadapted
 from compilepath.explain.places import locate
 from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
 from compilepath.explain.samples import Samples

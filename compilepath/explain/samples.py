@@ -1,6 +1,5 @@
 """Finds the samples and the bags in a call's arguments."""
 
-import importlib
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compilepath import batches
+from compilepath._compat.torchrec import stride_tensor
 from compilepath.explain.calls import CallArgs, CallTarget
 from compilepath.frontend.module_lookup import ModuleSpec
 
@@ -27,8 +27,6 @@ class FlatBags(NamedTuple):
 class Samples:
     def __init__(self, target: CallTarget, arguments: CallArgs) -> None:
         self.named = {target.argument_name(position): value for position, value in enumerate(arguments)}
-        has_torchrec = sys.modules.get("torchrec") is not None
-        self.torchrec = importlib.import_module("compilepath.frontend.torchrec.resample") if has_torchrec else None
         self._target, self._known = target, 0
         votes = list(self._votes(self.named))
         # A size of one beside larger ones is there to be broadcast.
@@ -53,8 +51,13 @@ class Samples:
 
     def _votes(self, value: Any) -> Iterator[tuple[int, bool]]:
         """Sizes that may be the number of samples. Flat bags give only a guess: they may hold several features."""
-        if self.torchrec and (samples := self.torchrec.samples_in(value)) is not None:
-            yield samples, True
+        if is_torchrec(value, "KeyedJaggedTensor"):
+            inverse = inverse_of(value)
+            yield max(bag_counts(value), default=0) if inverse is None else inverse.size(-1), True
+        elif is_torchrec(value, "JaggedTensor"):
+            yield len(lengths_of(value)), True
+        elif is_torchrec(value, "KeyedTensor"):
+            yield value.values().size(1 - value.key_dim()), True
         elif isinstance(value, Tensor):
             yield from [(len(value), True)] if value.dim() else []
         elif members := labelled(value):
@@ -64,6 +67,26 @@ class Samples:
                 taken.update(flat.per_id, [flat.edges])
             for member in (member for key, member in members.items() if key not in taken):
                 yield from self._votes(member)
+
+
+def is_torchrec(value: Any, class_name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torchrec"), class_name, ()))
+
+
+def lengths_of(jagged: Any) -> Tensor:
+    """Not `lengths()`: what it caches would change the graph."""
+    lengths = jagged.lengths_or_none()
+    return jagged.offsets_or_none().diff() if lengths is None else lengths.reshape(-1)
+
+
+def bag_counts(features: Any) -> list[int]:
+    keys, strides = features.keys(), stride_tensor(features)
+    return [len(lengths_of(features)) // len(keys) for _ in keys] if strides is None else strides.sum(1).tolist()
+
+
+def inverse_of(features: Any) -> Tensor | None:
+    _, inverse = features.inverse_indices_or_none() or (None, None)
+    return None if inverse is None or inverse.shape == (0,) else inverse
 
 
 def labelled(value: Any) -> dict[Any, Any]:
