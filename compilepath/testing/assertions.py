@@ -38,7 +38,15 @@ _JITTERED_RUNS = 12
 def assert_one_graph(
     model: Any, batches: Any, optimizer: Optimizers = None, *, loss_fn: LossFn = None, kernels: str = "auto"
 ) -> None:
-    """The forward pass has no graph break. With `optimizer`, the whole step is one graph."""
+    """The forward pass has no graph break. With `optimizer`, the whole step is one graph.
+
+    Args:
+        model: A module, one of its methods, or a function. Not a `DistributedModelParallel`.
+        batches: A list of batches, or one example to derive `awkward_batches` from. A tuple is one call's arguments.
+        optimizer: One or several, to test `compile_step`. Without it, `compile` is tested.
+        loss_fn: Called as `loss_fn(model, *batch)` in place of the model.
+        kernels: As for `compile_step`.
+    """
     __tracebackhide__ = True
     case = _Case(model, batches, optimizer, loss_fn, kernels)
     report = case.explain()
@@ -54,6 +62,9 @@ def assert_no_recompiles(
     """The first batch's compilation serves the others, under `compile`, or with `optimizer`, under `compile_step`.
 
     Batches of one sample may have one more between them.
+
+    Args:
+        model, batches, optimizer, loss_fn, kernels: As for `assert_one_graph`.
     """
     __tracebackhide__ = True
     case = _Case(model, batches, optimizer, loss_fn, kernels)
@@ -82,9 +93,12 @@ def assert_matches_eager(
 ) -> None:
     """`compile_step` gives eager's loss on each batch, and ends with its weights, buffers and optimizer state.
 
-    Without `optimizer`, plain SGD trains the parameters that have no in-backward optimizer. A difference passes
-    if eager's own rounding makes ones like it, or within `rtol` (1e-3) and `atol` (1e-4). If neither of those is
-    given, it must also be within 1% of the tensor's update.
+    A difference passes if eager's own rounding makes ones like it, or if it is within the tolerances.
+
+    Args:
+        model, batches, loss_fn, kernels: As for `assert_one_graph`. The model must be a module.
+        optimizer: One or several. By default, plain SGD trains the parameters that have no in-backward optimizer.
+        rtol, atol: 1e-3 and 1e-4. If neither is given, a difference must also be within 1% of the tensor's update.
     """
     __tracebackhide__ = True
     if optimizer is None:
@@ -141,8 +155,13 @@ def assert_matches_eager(
 def assert_export_round_trips(
     model: Any, batches: Any, *, package: bool = False, rtol: float = 1e-3, atol: float = 1e-4
 ) -> None:
-    """Exported from the first batch, saved and loaded, the program gives the model's output in evaluation mode on
-    every batch. With `package`, so does the AOTInductor package."""
+    """Exported from the first batch, saved and loaded, the program gives the model's output in evaluation mode.
+
+    Args:
+        model, batches: As for `assert_one_graph`.
+        package: Whether to build and check the AOTInductor package too.
+        rtol, atol: As for `torch.testing.assert_close`. Integers must be equal.
+    """
     __tracebackhide__ = True
     with _evaluating(unwrap(model)), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         case = _Case(model, batches, None, None, "auto")

@@ -21,6 +21,10 @@ def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | N
     other per-feature batch sizes, as far as the example has such parts.
 
     A batch on which the model fails in eager, or has no finite loss, is left out with a logged warning.
+
+    Args:
+        model, loss_fn: As for `assert_one_graph`.
+        example: One batch, or a tuple with the arguments of one call.
     """
     target = CallTarget(unwrap(model), loss_fn)
     if not target.is_one_batch(example):
