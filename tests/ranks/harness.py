@@ -14,10 +14,10 @@ from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
-from without_inductor import UNDER_INDUCTOR
+from without_inductor import UNDER_INDUCTOR, interpret
 
 import compilepath
-from compilepath.compiler.settings import Settings
+from compilepath._compat import compiler
 
 CLOSE = {**support.CLOSE, "check_device": False}
 CPU = torch.device("cpu")
@@ -26,11 +26,7 @@ KEYS = ["a", "b", "c", "d"]
 
 def interpreted(case):
     """Everything runs as usual, except that Inductor does not compile the final graph."""
-    if UNDER_INDUCTOR:
-        return case
-    interpret = torch._dynamo.lookup_backend("aot_eager")
-    stand_ins = dict.fromkeys(("compile", "compile_forward"), lambda _, graph, inputs: interpret(graph, list(inputs)))
-    return mock.patch.multiple(Settings, **stand_ins)(case)
+    return case if UNDER_INDUCTOR else mock.patch.object(compiler, "run_inductor", interpret)(case)
 
 
 class Spec(NamedTuple):
