@@ -1,11 +1,11 @@
 """Reads a MovieLens ratings file: GroupLens's `u.data`, `ratings.dat` or `ratings.csv`, or RecBole's `.inter`."""
 
-import codecs
 import io
 import re
 from pathlib import Path
 
 import pandas as pd
+import webencodings
 
 COLUMNS = ("user", "movie", "rating", "time")
 _NAMES = {
@@ -48,8 +48,7 @@ def _text_of(path: Path) -> str:
         raise RatingsError(error.strerror) from None
     if contents.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise RatingsError("this is an archive or a workbook; unpack it, or save it as CSV")
-    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = contents.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text, _ = webencodings.decode(contents, "utf-8")  # or what its byte order mark says
     # pandas parses separators of one character many times faster, and would end a field at a NUL.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("::", "\t").replace("\0", "\ufffd")
 
