@@ -7,7 +7,8 @@ from torch import Tensor
 
 from compilepath._compat.probe import require
 
-require("torch.distributed._functional_collectives:all_to_all_single")  # the import registers their fake kernels
+# The import registers their fake kernels and their gradients.
+require("torch.distributed._functional_collectives:all_to_all_single_backward")
 all_to_all = require("torch:ops._c10d_functional.all_to_all_single.default")
 all_reduce = require("torch:ops._c10d_functional.all_reduce.default")
 all_reduce_in_place = require("torch:ops._c10d_functional.all_reduce_.default")

@@ -16,22 +16,10 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.library import define, define_check, define_composite
 
-
-class _OutputDist(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, arriving: list[int], leaving: list[int], group: str) -> Tensor:
-        ctx.arguments = arriving, leaving, group
-        return wait(all_to_all(rows.contiguous(), arriving, leaving, group))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        arriving, leaving, group = ctx.arguments
-        return wait(all_to_all(grad.contiguous(), leaving, arriving, group)), None, None, None
-
-
-# Sends each rank its rows.
+# Sends each rank its rows. The backward pass sends their gradients the other way.
 output_dist = define_composite(
-    "output_dist(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor", _OutputDist.apply
+    "output_dist(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor",
+    lambda rows, arriving, leaving, group: wait(all_to_all(rows.contiguous(), arriving, leaving, group)),
 )
 
 

@@ -121,17 +121,17 @@ def read_placement(module: Any) -> Placement:
         raise Unfusable("the ranks group its row_wise tables differently")
     ordered = [sources[index] for index in range(len(position))]
     return Placement(
-        ranks,
-        _layout(ordered, pooled, parts.weighted),
-        tuple(position),
-        pooled,
-        parts.need_indices,
-        _output_type([table for _, table in ordered]),
-        tuple(map(tuple, pieces[:-1])),
-        tuple(pieces[-1]),
-        tuple(groups[False]),
-        tuple(groups[True]),
-        {feature: [0, *accumulate(rows)] for feature, rows in shard_rows.items()},
+        ranks=ranks,
+        layout=_layout(ordered, pooled, parts.weighted),
+        names=tuple(position),
+        pooled=pooled,
+        need_indices=parts.need_indices,
+        dtype=_output_type([table for _, table in ordered]),
+        pieces=tuple(map(tuple, pieces[:-1])),
+        replicated=tuple(pieces[-1]),
+        groups=tuple(groups[False]),
+        replicated_groups=tuple(groups[True]),
+        row_bounds={feature: [0, *accumulate(rows)] for feature, rows in shard_rows.items()},
     )
 
 
