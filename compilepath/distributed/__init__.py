@@ -1,4 +1,4 @@
-"""Sharded models: the id exchange ahead of the graph, and the collectives inside it."""
+"""Sharded models: the input dist ahead of the graph, and the output dist and all-reduces inside it."""
 
 import importlib
 import sys
