@@ -17,7 +17,7 @@ import compilepath
 from compilepath.demo.stock import one_bag_per_sample, with_fused_tables
 from compilepath.demo.timing import loop_step, take_turns
 
-STEP, WRAPPER = "compile_step", "compile"
+STEP, WRAPPER, TORCH_DENSE = ROUTES = "compile_step", "compile", "dense_kernels=False"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def ours(w: Workload, route: str = STEP) -> Trainer:
     model = build_model(w)
     if route == WRAPPER:
         return Trainer(loop_step(compilepath.compile(model), build_optimizer(w, model)))
-    return Trainer(compilepath.compile_step(model, build_optimizer(w, model)))
+    options = {"dense_kernels": route != TORCH_DENSE}
+    return Trainer(compilepath.compile_step(model, build_optimizer(w, model), options=options))
 
 
 def stock(w: Workload) -> dict[str, Trainer]:
@@ -82,7 +83,7 @@ def race(w: Workload, trainers: Mapping[str, Trainer], rounds: int, steps: int =
 
 
 def fastest_stock(milliseconds: Mapping[str, float]) -> float:
-    return min(value for name, value in milliseconds.items() if name not in (STEP, WRAPPER))
+    return min(value for name, value in milliseconds.items() if name not in ROUTES)
 
 
 def describe_machine() -> str:

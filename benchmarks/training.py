@@ -1,6 +1,6 @@
 """The time of a training step, beside the fastest stock set-up and beside the machine's floor.
 
-python benchmarks/training.py [WORKLOAD ...] [--routes compile_step compile] [--chart docs/training.svg]
+python benchmarks/training.py [WORKLOAD ...] [--routes ROUTE ...] [--chart docs/training.svg]
 """
 
 import argparse
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from contenders import STEP, WRAPPER, describe_machine, fastest_stock, ours, race, stock, warm_up
+from contenders import ROUTES, STEP, WRAPPER, describe_machine, fastest_stock, ours, race, stock, warm_up
 from floor import Rates, count_work, measure_rates
 from workloads import WORKLOADS, Workload
 
@@ -31,7 +31,7 @@ def measure(name: str, w: Workload, routes: Sequence[str], rounds: int, rates: R
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--routes", nargs="+", choices=[STEP, WRAPPER], default=[WRAPPER, STEP])
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=[WRAPPER, STEP])
     parser.add_argument("--rounds", type=int, default=10, help="turns of eight steps that each trainer takes")
     parser.add_argument("--chart", type=Path, help="write the result to this SVG file")
     options = parser.parse_args()

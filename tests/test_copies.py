@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import pickle
 import types
 
@@ -12,6 +13,7 @@ from support import CLOSE, Pair, Ranker, batch, in_backward
 from torch import nn
 
 import compilepath
+from compilepath.compiler.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 copying = pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
@@ -82,3 +84,18 @@ def test_modules_that_torch_makes_from_a_compiled_one_work():
     for part in (compiled[:2], copy.deepcopy(compiled[:2])):
         torch.testing.assert_close(part(x), model[:2](x))
     torch.testing.assert_close(compiled._replicate_for_data_parallel()(x), model(x))
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_module_that_release_0_1_0_pickled_still_loads():
+    class Released(pickle.Pickler):
+        def reducer_override(self, value):
+            if not isinstance(value, Settings):
+                return NotImplemented
+            return object.__new__, (Settings,), {"kernels": value.kernels, "inductor": value.inductor}
+
+    model, stream = Scorer(), io.BytesIO()
+    Released(stream, protocol=2).dump(compilepath.compile(model))
+    old = stream.getvalue().replace(b"compilepath.compiler.settings", b"compilepath.graph.settings")
+    assert old != stream.getvalue()
+    torch.testing.assert_close(pickle.loads(old)(*sample(9)), model(*sample(9)))

@@ -60,10 +60,6 @@ def will_accumulate(node: Node) -> bool:
         return False
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return any(getattr(tensor, name) for name in HOOK_ATTRIBUTES)
-
-
 def gradient_hooks(tensor: Tensor) -> list[list[Callable[[Tensor], Any]]]:
     """Those that take the gradient, and those that take the tensor once `.grad` is set."""
     return [list((getattr(tensor, name) or {}).values()) for name in HOOK_ATTRIBUTES]

@@ -11,6 +11,8 @@ from torch import Tensor, fx
 from compilepath._compat.compiler import fake_mode_of
 from compilepath._compat.operators import argument_names
 
+FLAG = 2  # the place, among a check's results, of the flag that says its batch is valid
+
 _OUR_FOLDER, _TORCHS_FOLDER = (f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 

@@ -12,7 +12,7 @@ from torch import fx
 from compilepath.compiler.capacities import Roles
 from compilepath.compiler.gradients import Gradients
 from compilepath.compiler.hook_ops import relay_flag, run_hooks
-from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value
+from compilepath.compiler.nodes import FLAG, arguments_of, calls_to, set_arguments, value
 from compilepath.compiler.rewrites.layer_steps import Descent, fuse_layer_steps
 from compilepath.embedding.ops.fbgemm import fbgemm_backward, fbgemm_lookup
 from compilepath.embedding.ops.lookup import pool, weight_gradient
@@ -121,7 +121,7 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
     clips_rows = spec.defers_rows and spec.max_grad_norm is not None
     scale = _clip(parameters, spec, squared_norm(updater, *calls) if clips_rows else None)
     writes = _optimizer_writes(parameters, coefficients, is_last, scale)
-    flags = [proxy(check)[2] for check in calls_to(graph, *CHECKS)]
+    flags = [proxy(check)[FLAG] for check in calls_to(graph, *CHECKS)]
     valid = functools.reduce(operator.and_, flags) if flags else None
     if calls:
         row_scale = prims.convert_element_type.default(scale, torch.float32) if clips_rows else None
@@ -168,7 +168,7 @@ def _order_fbgemm_updates(graph: fx.Graph) -> list[fx.Node]:
 
     earlier: list[fx.Node] = []
     for node in calls_to(graph, fbgemm_backward):
-        set_arguments(node, flags=results(2, node, *CHECKS), after=results(1, node, fbgemm_lookup) + earlier)
+        set_arguments(node, flags=results(FLAG, node, *CHECKS), after=results(1, node, fbgemm_lookup) + earlier)
         with graph.inserting_after(node):
             earlier = [graph.call_function(operator.getitem, (node, 0))]
     return earlier

@@ -32,7 +32,9 @@ train_layers = define(
     "train_layers(Tensor grad, Tensor x, Tensor[] outputs, Tensor(a!)[] weights, Tensor(b!)[] biases, int[] relus, "
     "Tensor coefficients, int[] offsets, bool wants_x, Tensor[] valid) -> Tensor",
     dense.train_layers,
-    lambda grad, x, *rest: x.new_empty(x.shape if rest[-2] else 0),
+    lambda grad, x, outputs, weights, biases, relus, rates, offsets, wants_x, valid: x.new_empty(
+        x.shape if wants_x else 0
+    ),
 )
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
 from compilepath.kernels import transfers
+from compilepath.optim.rules import RowCoefficients
 from compilepath.optim.schedule import Upload
 
 
@@ -18,7 +19,7 @@ class BuiltInUpdate:
 
     def prepare(self) -> None:
         """Uploads the rate if it has changed. A replay runs this alone."""
-        coefficients = [self._rate.item(), self._epsilon, 0.0, 0.0, 1.0]
+        coefficients = list(RowCoefficients(self._rate.item(), self._epsilon))
         self._upload.put([coefficients], None, self._target.destination.device)
 
     def __call__(self, tables: TableSet, call: Call, valid: Tensor | None) -> None:

@@ -11,6 +11,7 @@ from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet, Target, Targets, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action
+from compilepath.optim.rules import RowCoefficients
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import Slot
 
@@ -122,7 +123,7 @@ def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], ca
     """`tables` gives each one's shape and type, by the id of its parameter."""
     grads = [table.new_zeros(table.shape) for table in tables.values()]
     targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
-    ascend = transfers.constant([-1.0, 0.0, 0.0, 0.0, 1.0] * len(tables), torch.float32, called[0].device)
+    ascend = transfers.constant(RowCoefficients(rate=-1.0) * len(tables), torch.float32, called[0].device)
     called[0].kernels.merge(group_targets(called, targets), calls, UpdateArgs(ascend))
     return grads
 

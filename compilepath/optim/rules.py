@@ -7,7 +7,7 @@ in double precision, as eager does, and reach the graph as coefficients.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,16 @@ from compilepath.kernels.variant import Action
 
 Group = dict[str, Any]
 Value = Any  # a tensor, or its stand-in in a graph that is being built
+
+
+class RowCoefficients(NamedTuple):
+    """One table's numbers for the kernels that update by row."""
+
+    rate: float
+    epsilon: float = 0.0
+    first_share: float = 0.0  # 1 - beta1
+    second_share: float = 0.0  # 1 - beta2
+    sign: float = 1.0  # of the gradient
 
 
 @dataclass(frozen=True)
@@ -53,8 +63,7 @@ class Rule:
         """For `apply`, at step 1, 2, ..."""
         raise NotImplementedError
 
-    def row_coefficients(self, group: Group, step: float) -> tuple[float, ...]:
-        """For the kernel of `row_action`: rate, epsilon, 1 - beta1, 1 - beta2, gradient sign."""
+    def row_coefficients(self, group: Group, step: float) -> RowCoefficients:
         raise NotImplementedError
 
     def apply(self, parameter: Value, grad: Value, state: list[Value], coefficients: list[Value]) -> list[Value]:
@@ -89,8 +98,8 @@ class SGD(Rule):
         kept = 1.0 if step == 1 else 1 - group["dampening"]  # the buffer starts as the whole first gradient
         return _sign(group), group["weight_decay"], group["lr"], group["momentum"], kept
 
-    def row_coefficients(self, group: Group, step: float) -> tuple[float, ...]:
-        return group["lr"], 0, 0, 0, _sign(group)
+    def row_coefficients(self, group: Group, step: float) -> RowCoefficients:
+        return RowCoefficients(group["lr"], sign=_sign(group))
 
     def apply(self, parameter: Value, grad: Value, state: list[Value], coefficients: list[Value]) -> list[Value]:
         sign, decay, rate, momentum, kept = coefficients
@@ -163,9 +172,9 @@ class Adagrad(Rule):
     def coefficients(self, group: Group, step: float) -> tuple[float, ...]:
         return _sign(group), group["weight_decay"], group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["eps"]
 
-    def row_coefficients(self, group: Group, step: float) -> tuple[float, ...]:
+    def row_coefficients(self, group: Group, step: float) -> RowCoefficients:
         sign, _, rate, epsilon = self.coefficients(group, step)
-        return rate, epsilon, 0, 0, sign
+        return RowCoefficients(rate, epsilon, sign=sign)
 
     def apply(self, parameter: Value, grad: Value, state: list[Value], coefficients: list[Value]) -> list[Value]:
         sign, decay, rate, epsilon = coefficients
@@ -219,23 +228,27 @@ class SparseAdam(Rule):
     def follows_step(self, group: Group) -> bool:
         return True
 
-    def row_coefficients(self, group: Group, step: float) -> tuple[float, ...]:
+    def row_coefficients(self, group: Group, step: float) -> RowCoefficients:
         beta1, beta2 = group["betas"]
         rate = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        return rate, group["eps"], 1 - beta1, 1 - beta2, _sign(group)
+        return RowCoefficients(rate, group["eps"], 1 - beta1, 1 - beta2, _sign(group))
+
+
+def _decays(group: Group) -> bool:
+    return group["weight_decay"] != 0
 
 
 def _adam(group: Group) -> Rule:
-    decays = group["weight_decay"] != 0
-    return Adam(decays, decays and bool(group.get("decoupled_weight_decay")), bool(group["amsgrad"]))
+    decoupled = _decays(group) and bool(group.get("decoupled_weight_decay"))
+    return Adam(_decays(group), decoupled=decoupled, amsgrad=bool(group["amsgrad"]))
 
 
 # By exact class: a subclass may step differently. Adapters add their libraries' optimizers.
 RULES: dict[type, Callable[[Group], Rule | None]] = {
-    torch.optim.SGD: lambda g: SGD(g["weight_decay"] != 0, g["momentum"] != 0, bool(g["nesterov"])),
+    torch.optim.SGD: lambda g: SGD(_decays(g), momentum=g["momentum"] != 0, nesterov=bool(g["nesterov"])),
     torch.optim.Adam: _adam,
     torch.optim.AdamW: _adam,
-    torch.optim.Adagrad: lambda g: Adagrad(g["weight_decay"] != 0),
-    torch.optim.RMSprop: lambda g: RMSprop(g["weight_decay"] != 0, g["momentum"] > 0, bool(g["centered"])),
+    torch.optim.Adagrad: lambda g: Adagrad(_decays(g)),
+    torch.optim.RMSprop: lambda g: RMSprop(_decays(g), momentum=g["momentum"] > 0, centered=bool(g["centered"])),
     torch.optim.SparseAdam: lambda g: SparseAdam(),
 }

@@ -38,7 +38,7 @@ class PendingChecks:
         self._bad: Tensor | None = None  # of the steps in flight
 
     def unknown(self) -> tuple[int, Tensor | None]:
-        """How many steps have no verdict yet, and on the device, how many of those were bad."""
+        """How many steps are pending, and on the device, how many of those were bad."""
         return len(self._in_flight), self._bad
 
     def add(self, reports: Sequence[Report], undo: Callable[[], None]) -> None:
@@ -51,7 +51,7 @@ class PendingChecks:
         self._in_flight.append(_InFlight(self.number, reports, *_sent_to_host(cells), undo))
 
     def settle(self, wait: bool) -> None:
-        """Takes in the verdicts that have arrived, or all of them."""
+        """Takes in the flags that have arrived, or all of them."""
         while self._in_flight and (wait or len(self._in_flight) > _MAX_IN_FLIGHT or has_arrived(self._in_flight[0])):
             if self._in_flight[0].copied is not None:
                 self._in_flight[0].copied.synchronize()
@@ -72,7 +72,7 @@ class PendingChecks:
 
 
 class AwaitedReports(list[Report]):
-    """For a caller that needs the verdict before it returns.
+    """For a caller that must know before it returns.
 
     Each report starts for the host as soon as it is made. When the host comes to wait for it, the rest of the step is
     queued behind it, so the device does not run dry.

@@ -114,7 +114,7 @@ class Recording:
 class Replayer:
     """Stands in for one compiled step. Its last argument is the true counts, which it supplies.
 
-    With `awaited`, the host waits for each verdict, so a replay submits it ahead of the work that follows the checks.
+    With `awaited`, the host waits for each batch's error flags, so a replay submits them as soon as they are set.
     """
 
     def __init__(

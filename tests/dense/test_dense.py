@@ -150,6 +150,16 @@ def test_the_rewrites_keep_a_models_meaning():
     assert counts == [4, 1, 1]  # the shared layer's gradients are summed first
 
 
+@pytest.mark.usefixtures("without_inductor")
+def test_the_option_leaves_dense_layers_to_torch():
+    model, x = Tangled(), torch.randn(4, 5)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(compilepath.compile(model, options={"dense_kernels": False})(x), model(x))
+    assert not {"compilepath::layer_outputs", "compilepath::pair_products"} & {each.name for each in profile.events()}
+    with pytest.raises(TypeError, match="dense_kernels must be True or False"):
+        compilepath.compile(model, options={"dense_kernels": "off"})
+
+
 def test_a_weight_that_a_buffer_also_views_is_stepped_last():
     class Viewed(nn.Module):
         def __init__(self):

@@ -1,4 +1,4 @@
-"""The pipeline with Triton's kernels, whose verdict on a batch reaches the backward graph as a flag."""
+"""The pipeline with Triton's kernels, whose check of a batch reaches the backward graph as a flag."""
 
 import pytest
 import torch

@@ -1,11 +1,12 @@
 """Makes a bad batch change nothing."""
 
+import functools
 import operator
 
 import torch
 from torch import fx
 
-from compilepath.compiler.nodes import call, calls_to, value
+from compilepath.compiler.nodes import FLAG, call, calls_to, value
 from compilepath.kernels.library import CHECKS
 
 aten = torch.ops.aten
@@ -21,7 +22,8 @@ def guard_writes(graph: fx.Graph) -> None:
     if not checks or not writes:
         return
     with graph.inserting_before(writes[0]):
-        valid = all_valid(graph, checks)
+        flags = [call(graph, operator.getitem, check, FLAG) for check in checks]
+        valid = functools.reduce(functools.partial(call, graph, aten.logical_and.default), flags)
     for write in writes:
         old, new = write.args[:2]
         if not _is_custom_mutation(new):
@@ -34,13 +36,6 @@ def _beside(graph: fx.Graph, flag: fx.Node, tensor: object) -> fx.Node:
     if value(flag).is_cpu or value(flag).device == value(tensor).device:
         return flag
     return call(graph, torch.ops.prims.device_put.default, flag, value(tensor).device)
-
-
-def all_valid(graph: fx.Graph, checks: list[fx.Node]) -> fx.Node:
-    valid = call(graph, operator.getitem, checks[0], 2)
-    for check in checks[1:]:
-        valid = call(graph, aten.logical_and.default, valid, call(graph, operator.getitem, check, 2))
-    return valid
 
 
 def _is_custom_mutation(node: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from compilepath.compiler.nodes import calls_to, value
+from compilepath.compiler.nodes import FLAG, arguments_of, calls_to, value
 from compilepath.dense.ops import layer_gradients, layer_outputs, train_layers
 from compilepath.kernels.library import CHECKS
 
@@ -41,7 +41,7 @@ def fuse_layer_steps(
             continue
         offsets = [each.offset if each else -1 for each in found]
         with graph.inserting_before(node):
-            valid = [graph.call_function(operator.getitem, (c, 2)) for c in calls_to(graph, *CHECKS) if c < node]
+            valid = [graph.call_function(operator.getitem, (c, FLAG)) for c in calls_to(graph, *CHECKS) if c < node]
             step = graph.call_function(
                 train_layers, (grad, x, saved, *parameters, relus, coefficients, offsets, bool(wants_x), valid)
             )
@@ -56,9 +56,10 @@ def _are_all_of(found: list[Descent | None], forward: Any, backward: fx.Node, ou
     """Whether these are the layers' weights and biases, every one, and nothing else reads them or their gradients."""
     if forward.target is not layer_outputs:
         return False
-    given = [each for pair in zip(*forward.args[1:3]) for each in pair]
+    layers, wants_x = arguments_of(forward), arguments_of(backward)["wanted"][0]
+    given = [each for pair in zip(layers["weights"], layers["biases"]) for each in pair]
     parameters = [each and each.parameter for each in found]
-    unread = all(not user.users or (user.args[1] == 0 and backward.args[-1][0]) for user in backward.users)  # type: ignore[index]
+    unread = all(not user.users or (user.args[1] == 0 and wants_x) for user in backward.users)
     return (
         unread
         and parameters == given

@@ -1,13 +1,20 @@
 """Joins neighbouring slices that are concatenated again, as models do with each key of a `KeyedTensor`."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from compilepath._compat.compiler import was_written
 from compilepath.compiler.nodes import calls_to
+
+
+class _Span(NamedTuple):
+    source: fx.Node
+    start: int
+    end: int
+    whole_piece: fx.Node | None  # the model's own node for it, unless several were joined
 
 
 def join_slices(graph: fx.Graph) -> None:
@@ -17,22 +24,22 @@ def join_slices(graph: fx.Graph) -> None:
         dim: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
         if not isinstance(pieces, list | tuple) or not isinstance(dim, int) or node.kwargs.keys() - {"dim"}:
             continue
-        runs: list[tuple[fx.Node, tuple[fx.Node, int, int] | None, int]] = []
+        runs: list[fx.Node | _Span] = []
         for piece in pieces:
-            span = _span(piece, dim)
-            last = runs[-1][1] if runs else None
-            if span and last and last[0] is span[0] and last[2] == span[1]:
-                runs[-1] = (piece, (span[0], last[1], span[2]), runs[-1][2] + 1)
+            span, last = _span(piece, dim), runs[-1] if runs else None
+            if span and isinstance(last, _Span) and last.source is span.source and last.end == span.start:
+                runs[-1] = last._replace(end=span.end, whole_piece=None)
             else:
-                runs.append((piece, span, 1))
+                runs.append(span or piece)
         if len(runs) < len(pieces):
             with graph.inserting_before(node):
-                node.update_arg(
-                    0, [_narrow(graph, dim, *span) if span and count > 1 else piece for piece, span, count in runs]
-                )
+                node.update_arg(0, [_narrow(graph, dim, run) if isinstance(run, _Span) else run for run in runs])
 
 
-def _narrow(graph: fx.Graph, dim: int, source: fx.Node, start: int, end: int) -> fx.Node:
+def _narrow(graph: fx.Graph, dim: int, span: _Span) -> fx.Node:
+    source, start, end, whole_piece = span
+    if whole_piece is not None:
+        return whole_piece
     size = source.meta["example_value"].size(dim)
     if start == 0 and isinstance(size, int) and end == size:
         return source
@@ -41,7 +48,7 @@ def _narrow(graph: fx.Graph, dim: int, source: fx.Node, start: int, end: int) ->
     return node
 
 
-def _span(piece: Any, dim: int) -> tuple[fx.Node, int, int] | None:
+def _span(piece: Any, dim: int) -> _Span | None:
     """The tensor that the piece is a fixed slice of along `dim`, and its bounds."""
     if piece.target is operator.getitem and getattr(piece.args[0], "target", None) in ("split", torch.split):
         split, index = piece.args
@@ -60,4 +67,5 @@ def _span(piece: Any, dim: int) -> tuple[fx.Node, int, int] | None:
         return None
     whole, part = (each.meta["example_value"] for each in (given["source"], piece))
     unchanged = whole.dim() == part.dim() and whole.requires_grad == part.requires_grad and not was_written(whole)
-    return (given["source"], start, start + length) if unchanged and (along - dim) % whole.dim() == 0 else None
+    is_along_dim = (along - dim) % whole.dim() == 0
+    return _Span(given["source"], start, start + length, piece) if unchanged and is_along_dim else None

@@ -28,9 +28,9 @@ _PLACEHOLDER_DEFAULTS = {
 class FusedAdam(rules.SparseAdam):
     """FBGEMM's Adam: as SparseAdam, but epsilon is added after the bias correction."""
 
-    def row_coefficients(self, group: rules.Group, step: float) -> tuple[float, ...]:
-        rate, epsilon, *rest = super().row_coefficients(group, step)
-        return rate, epsilon * math.sqrt(1 - group["betas"][1] ** step), *rest
+    def row_coefficients(self, group: rules.Group, step: float) -> rules.RowCoefficients:
+        numbers = super().row_coefficients(group, step)
+        return numbers._replace(epsilon=numbers.epsilon * math.sqrt(1 - group["betas"][1] ** step))
 
 
 def _set_up(placeholder: Any) -> None:
