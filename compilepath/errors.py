@@ -19,6 +19,10 @@ class CompilerFailed(RuntimeError):
     """Tracing or compiling raised, and nothing ran. The fault may be the batch's, the model's or the compiler's."""
 
 
+class ExportError(RuntimeError):
+    """A model cannot be written as one program of ATen operators."""
+
+
 class KernelBuildError(RuntimeError):
     """A generated kernel could not be built."""
 

@@ -1,5 +1,6 @@
 """The private torch APIs that export uses. Each is looked up when needed, since Inductor is slow to import."""
 
+import copy
 import functools
 import json
 import mmap
@@ -7,39 +8,26 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
-UNCHECKED_INDEX = require("torch:ops.aten._unsafe_index.Tensor")
+_UNCHECKED_INDEX = require("torch:ops.aten._unsafe_index.Tensor")
 _ASSERT = require("torch:ops.aten._assert_scalar.default")
 _LARGEST_IN_MEMORY = 2**24  # bytes
 _PREFIX = "invalid batch: "
-# Swaps must be undone in the order they were made, so threads take turns.
-_swapping = threading.RLock()
-
-
-@contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    missing = object()
-    with _swapping:
-        original = vars(owner).get(name, missing)
-        setattr(owner, name, value)
-        try:
-            yield
-        finally:
-            if original is missing:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+# Swaps must be undone in the order they were made, so threads that export take turns.
+turn = threading.RLock()
 
 
 def version(tensor: Tensor) -> int:
@@ -52,8 +40,16 @@ def uncompiled(model: Any) -> Any:
     return model._orig_mod if isinstance(model, require("torch._dynamo.eval_frame:OptimizedModule")) else model
 
 
-def runs_only_forward(module: nn.Module) -> bool:
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def edited_copy(program: ExportedProgram, edit: Callable[[torch.fx.Graph], None]) -> ExportedProgram:
+    """It shares the weights."""
+    twin, module = copy.copy(program), program.graph_module
+    twin._graph_module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    twin._graph_signature = copy.deepcopy(program.graph_signature)
+    twin.graph_module.meta.update(module.meta)
+    with twin.graph_module._set_replace_hook(twin.graph_signature.get_replace_hook()):
+        edit(twin.graph)
+    twin.graph_module.recompile()
+    return twin
 
 
 def foreign_namespace(target: Any) -> bool:
@@ -78,7 +74,7 @@ def sizes_from_zero() -> Iterator[None]:
         return guard.__get__(self)
 
     config = require("torch.fx.experimental:_config")
-    with swapped(node, "guard_bool", property(guard_bool)), config.patch(backed_size_oblivious=True):
+    with turn, swapped(node, "guard_bool", property(guard_bool)), config.patch(backed_size_oblivious=True):
         yield
 
 
@@ -121,7 +117,7 @@ def symbolic_sizes(inputs: Sequence[Any]) -> tuple[list[list[Any]], dict[Any, st
 
 def take_unchecked(values: Tensor, index: Tensor) -> Tensor:
     """In a package, the bounds check of a scalar gather costs more than the gather."""
-    return UNCHECKED_INDEX(values, [index])
+    return _UNCHECKED_INDEX(values, [index])
 
 
 def assume_size(number: Any) -> Any:
@@ -129,18 +125,14 @@ def assume_size(number: Any) -> Any:
     return number
 
 
-def assume_equal(left: Any, right: Any) -> None:
-    require("torch:_check")(left == right)
-
-
 def size_from(count: Tensor) -> Any:
     """A size that depends on the batch's contents."""
     return assume_size(count.item())
 
 
-def assert_at_run_time(fault: Tensor, message: str) -> None:
+def assert_at_run_time(failed: Tensor, message: str) -> None:
     """Asserts on a number, not on the tensor: Inductor could move that check into a parallel loop, where it aborts."""
-    valid = fault.long().item() == 0
+    valid = failed.long().item() == 0
     _ASSERT(valid, _PREFIX + message)
     require("torch:_check")(valid)  # the form that every later compiler must keep
 
@@ -194,7 +186,8 @@ def weights_written_in_place() -> Iterator[None]:
         else:
             write(writer, name, data)
 
-    with swapped(package, "_get_raw_tensor_bytes", read), swapped(package.PT2ArchiveWriter, "write_bytes", write_any):
+    writer = package.PT2ArchiveWriter
+    with turn, swapped(package, "_get_raw_tensor_bytes", read), swapped(writer, "write_bytes", write_any):
         yield
 
 
@@ -221,8 +214,7 @@ def load_package(path: str) -> Any:
     return require("torch._inductor:aoti_load_package")(path)
 
 
-@contextmanager
-def _gathering_in_aten() -> Iterator[None]:
+def _gathering_in_aten() -> AbstractContextManager[Any]:
     """Inductor's vectorised gather took 140 µs for DLRM's interactions at 256 samples, and ATen's 40 µs."""
     lowerings, gather = require("torch._inductor.lowering:lowerings"), torch.ops.aten.gather.default
     generated, called = lowerings[gather], require("torch._inductor.lowering:fallback_handler")(gather, False)
@@ -230,11 +222,7 @@ def _gathering_in_aten() -> Iterator[None]:
     def lower(values: Any, *args: Any, **kwargs: Any) -> Any:
         return (called if values.get_device().type == "cpu" else generated)(values, *args, **kwargs)
 
-    lowerings[gather] = lower
-    try:
-        yield
-    finally:
-        lowerings[gather] = generated
+    return mock.patch.dict(lowerings, {gather: lower})
 
 
 def _weights_on_disk(folder: str) -> AbstractContextManager[None]:
@@ -317,7 +305,7 @@ def _keeping_messages() -> Iterator[None]:
         return run(self, node)
 
     def init(self: Any, scalar: Any, msg: str) -> None:
-        create(self, scalar, f"no fault ({message})" if message else msg)
+        create(self, scalar, f"no error ({message})" if message else msg)
 
     with swapped(lowering, "run_node", run_node), swapped(assertion, "__init__", init):
         yield

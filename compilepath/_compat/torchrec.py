@@ -36,3 +36,34 @@ def probe() -> None:
 
 # [keys, ranks], or None for a fixed batch. The public getter turns it into lists.
 stride_tensor = private("torchrec:KeyedJaggedTensor", "_stride_per_key_per_rank")
+
+KEY_INDICES = "_key_indices"  # the method of a batch that caches each key's position
+
+_BAGS, _SEQUENCES = "torchrec:EmbeddingBagCollection", "torchrec:EmbeddingCollection"
+bag_features_by_table = private(_BAGS, "_feature_names")
+bag_output_names = private(_BAGS, "_embedding_names")
+bag_output_dims = private(_BAGS, "_lengths_per_embedding")
+sequence_features_by_table = private(_SEQUENCES, "_feature_names")
+
+_FUSED = "torchrec.modules.fused_embedding_modules:FusedEmbedding"
+fused_lookups = private(f"{_FUSED}BagCollection", "_emb_modules")  # one for each group of tables
+fused_table_groups = private(f"{_FUSED}BagCollection", "_key_to_tables")
+fused_output_names = private(f"{_FUSED}BagCollection", "_embedding_names")
+fused_output_dims = private(f"{_FUSED}BagCollection", "_length_per_key")
+fused_shared_features = private(f"{_FUSED}Collection", "_shared_features")
+
+_PROCESSED = "torchrec.modules.fp_embedding_modules:FeatureProcessedEmbeddingBagCollection"
+feature_processors = private(_PROCESSED, "_feature_processors")
+processed_collection = private(_PROCESSED, "_embedding_bag_collection")
+
+regroup_names = private("torchrec.modules.regroup:KTRegroupAsDict", "_keys")
+regroup_groups = private("torchrec.modules.regroup:KTRegroupAsDict", "_groups")
+
+placeholder_parameters = private("torchrec.optim:SGD", "_params")
+placeholder_arguments = private("torchrec.optim:SGD", "_kwargs")
+wrapped_optimizer = private("torchrec.optim:OptimizerWrapper", "_optimizer")
+
+
+def is_pre_processed(position_weights: Any) -> bool:
+    """Whether a pipeline has put the positions in the batch's weights. TorchRec 1.6 cannot."""
+    return getattr(position_weights, "_pre_processed", False)

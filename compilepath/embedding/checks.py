@@ -15,7 +15,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 def check_structure(layout: Layout, order: KeyOrder, raw: RawBags, device: torch.device) -> None:
     """Types, shapes and devices."""
-    problem = _problem_with_types(layout, raw, device) or _problem_with_shapes(order, raw)
+    problem = problem_with_types(layout, raw, device) or _problem_with_shapes(order, raw)
     if problem:
         order.locate(layout, expanded=False)  # a missing or repeated key is the likelier cause
         raise InvalidBatchError(f"{problem} ({listed(tuple(dict.fromkeys(f.key for f in layout.features)))})")
@@ -27,7 +27,7 @@ def check_keys(order: KeyOrder, raw: RawBags) -> None:
         raise InvalidBatchError(f"{problem} ({listed(order.keys)})")
 
 
-def _problem_with_types(layout: Layout, raw: RawBags, device: torch.device) -> str | None:
+def problem_with_types(layout: Layout, raw: RawBags, device: torch.device) -> str | None:
     ids, lengths, weights, _, inverse = raw
     if layout.weighted and weights is None:
         return "the tables are weighted, but the batch has no weights"
@@ -39,7 +39,7 @@ def _problem_with_types(layout: Layout, raw: RawBags, device: torch.device) -> s
     ):
         if tensor is None:
             continue
-        if tensor.dtype not in _INTEGERS and tensor.numel() and name != "weights":
+        if name != "weights" and tensor.dtype not in _INTEGERS and tensor.numel():
             return f"{name} must be integers, not {tensor.dtype}"
         if tensor.dim() != dims:
             return f"{name} must have {dims} dimension(s), not shape {list(tensor.shape)}"

@@ -46,25 +46,22 @@ class KeyOrder:
 
     def locate(self, layout: Layout, expanded: bool) -> list[tuple[int, int, int]]:
         """For each feature: its key's position, its row of the inverse indices, and its table's row count."""
-        positions = _positions(self.keys, "the batch")
-        inverse_rows = _positions(self.inverse_keys, "inverse_indices")
-        located = []
-        for feature in layout.features:
-            if feature.key not in positions:
-                raise InvalidBatchError(f"feature {feature.key!r} is missing from the batch's keys")
-            inverse_row = inverse_rows.get(feature.key.split("@")[0]) if expanded else 0
-            if inverse_row is None:
-                raise InvalidBatchError(f"feature {feature.key!r} is missing from the keys of inverse_indices")
-            located.append((positions[feature.key], inverse_row, layout.tables[feature.table].rows))
-        return located
+        keys = [feature.key for feature in layout.features]
+        positions, inverse_rows = positions_in("the batch", self.keys, keys), [0] * len(keys)
+        if expanded:
+            inverse_rows = positions_in("inverse_indices", self.inverse_keys, [key.split("@")[0] for key in keys])
+        return list(zip(positions, inverse_rows, (layout.tables[feature.table].rows for feature in layout.features)))
 
 
 _order_of = functools.lru_cache(_REMEMBERED_ORDERS)(KeyOrder)
 
 
-def _positions(keys: tuple[str, ...], owner: str) -> dict[str, int]:
+def positions_in(owner: str, keys: Sequence[str], wanted: Sequence[str]) -> list[int]:
     positions = {key: position for position, key in enumerate(keys)}
     if len(positions) != len(keys):
         key, count = Counter(keys).most_common(1)[0]
         raise InvalidBatchError(f"duplicate key: feature {key!r} appears {count} times in {owner}")
-    return positions
+    for key in wanted:
+        if key not in positions:
+            raise InvalidBatchError(f"feature {key!r} is missing from the keys of {owner}")
+    return [positions[key] for key in wanted]

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from compilepath import batches
-from compilepath.errors import InvalidBatchError
+from compilepath.errors import ExportError, InvalidBatchError
+from compilepath.export.fields import Field, Form, torchrec_types
 from compilepath.export.reads import recording
-from compilepath.frontend.export import Adapters
-from compilepath.frontend.export.errors import ExportError
-from compilepath.frontend.export.forms import Field, Form
+from compilepath.frontend.traced import numbered_keys, strides_list
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 
@@ -24,15 +23,13 @@ _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, 
 class Arguments:
     """The structure of the example call, which every later call must have."""
 
-    def __init__(
-        self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], adapters: Adapters
-    ) -> None:
+    def __init__(self, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         owner = getattr(model, "__self__", model)
-        self._adapters, self._modules = adapters, list(owner.modules()) if isinstance(owner, nn.Module) else []
+        classes = {type(module) for module in owner.modules()} if isinstance(owner, nn.Module) else ()
+        self._uses_fbgemm = any(base.__module__.startswith("fbgemm_gpu.") for cls in classes for base in cls.__mro__)
         self._names, self._positional = _parameter_names(model, len(args)), len(args)
         self._with_constants: list[_ContainerForm] = []
         self._forms = {name: self._describe(name, value) for name, value in self._by_name(args, kwargs).items()}
-        del self._modules  # the result must not keep the model's tables alive
         self.fields = _with_identifiers([field for form in self._forms.values() for field in form.fields])
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
@@ -68,9 +65,10 @@ class Arguments:
         return {**dict(zip(self._names, args)), **kwargs}
 
     def _describe(self, name: str, value: Any) -> Form:
-        for describe in self._adapters.arguments:
-            if (form := describe(name, value, self._modules)) is not None:
-                return form
+        if (torchrec := torchrec_types()) and (form := torchrec.describe(name, value)):
+            return form
+        if self._uses_fbgemm and _is_strides(value):
+            return _StridesForm(name, value)
         if isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided:
             return _TensorForm(name, value)
         if isinstance(value, _CONSTANTS):
@@ -113,6 +111,26 @@ class _ConstantForm:
 
     def rebuild(self, tensors: Iterator[Tensor]) -> Any:
         return self.value
+
+
+class _StridesForm:
+    """FBGEMM's `batch_size_per_feature_per_rank`. It differs from batch to batch, so it becomes an input."""
+
+    def __init__(self, name: str, example: list[list[int]]) -> None:
+        self.features = len(example)
+        self.fields = [Field(name, torch.int64, torch.device("cpu"), ("fixed", "fixed"))]
+
+    def flatten(self, value: Any) -> list[Any]:
+        return [torch.tensor(value, device="cpu") if _is_strides(value) else value]
+
+    def rebuild(self, tensors: Iterator[Tensor]) -> Any:
+        return strides_list(next(tensors), numbered_keys(self.features))
+
+
+def _is_strides(value: Any) -> bool:
+    if not isinstance(value, list) or not all(isinstance(row, list) and row for row in value):
+        return False
+    return len(set(map(len, value))) == 1 and all(type(count) is int for row in value for count in row)
 
 
 class _ContainerForm:

@@ -14,9 +14,8 @@ from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
 from compilepath.export.arguments import Arguments
-from compilepath.export.dense import fuse_dense
 from compilepath.export.graph import transpose_linear_weights
-from compilepath.export.pooling import fuse_pooling
+from compilepath.export.kernels import use_aten, use_kernels
 from compilepath.export.sizes import Sizes
 
 _DESCRIPTION = "inputs.json"
@@ -25,9 +24,9 @@ _DESCRIPTION = "inputs.json"
 class Exported:
     """`program` takes the tensors that `flatten` returns, which `inputs` describes."""
 
-    def __init__(self, program: ExportedProgram, arguments: Arguments, sizes: Sizes) -> None:
-        self.program = program
-        self._arguments, self._sizes = arguments, sizes
+    def __init__(self, traced: ExportedProgram, arguments: Arguments, sizes: Sizes) -> None:
+        self._traced, self._arguments, self._sizes = traced, arguments, sizes
+        self.program = compat.edited_copy(traced, use_aten)
 
     @property
     def inputs(self) -> list[dict[str, Any]]:
@@ -39,24 +38,39 @@ class Exported:
         ]
 
     def flatten(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """The program's inputs for a call of the model. Keys are put in the exported order, and extra keys dropped."""
+        """The program's inputs for a call of the model. Keys are put in the exported order, and extra keys dropped.
+
+        Args:
+            *args: The call's positional arguments, with the structure of the example's.
+            **kwargs: Its keyword arguments.
+        """
         tensors = self._arguments.flatten(args, kwargs)
         self._sizes.check(tensors)
         return tensors
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file for `torch.export.load`."""
+        """Writes a file for `torch.export.load`.
+
+        Args:
+            path: The file, which is replaced atomically.
+        """
         with _replacing(path) as draft, compat.weights_written_in_place():
             torch.export.save(self.program, draft, extra_files={_DESCRIPTION: json.dumps(self.inputs)})
 
-    def package(self, path: str | os.PathLike[str]) -> None:
-        """Compiles the program for this kind of machine, into a file for `torch._inductor.aoti_load_package`."""
+    def package(self, path: str | os.PathLike[str], dense_kernels: bool = True) -> None:
+        """Compiles the program for this kind of machine, into a file for `torch._inductor.aoti_load_package`.
+
+        Args:
+            path: The file, which is replaced atomically.
+            dense_kernels: Whether our CPU kernels run the float32 linear layers. Otherwise torch's do.
+        """
         conditions = {test: self._sizes.spell(test) for test in self._sizes.conditions}
-        with _replacing(path) as draft, compat.checking_inputs(self.inputs, conditions, self._sizes.sources):
-            module = self.program.module(check_guards=False)  # the package gets checks of its own
-            fuse_dense(module)
+        checks = compat.checking_inputs(self.inputs, conditions, self._sizes.sources)
+        with compat.turn, _replacing(path) as draft, checks:
+            module = self._traced.module(check_guards=False)  # the package gets checks of its own
+            use_kernels(module.graph, dense_kernels)
+            module.recompile()
             transpose_linear_weights(module)
-            fuse_pooling(module)
             compat.compile_package(
                 module, self.program.example_inputs[0], draft, {_DESCRIPTION: json.dumps(self.inputs)}
             )

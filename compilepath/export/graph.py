@@ -4,7 +4,7 @@ import torch
 from torch.export import ExportedProgram
 
 from compilepath._compat.export import foreign_namespace
-from compilepath.frontend.export.errors import ExportError
+from compilepath.errors import ExportError
 
 # Elements. A larger weight is more likely a table used as an output layer, and too big to copy.
 _LARGEST_TRANSPOSED = 2**22

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compilepath._compat.export import swapped
+from compilepath._compat.patches import swapped
 
 _LEFT_ALONE = {"torch", "compilepath", "numpy", "sympy", *sys.stdlib_module_names}
 

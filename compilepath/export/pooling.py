@@ -1,100 +1,112 @@
-"""Replaces a program's pooling with a kernel that is compiled into the package.
+"""The `pool` operator in ATen: one `embedding_bag` for each group of tables, then a copy that orders the results."""
 
-In ATen, bags are pooled feature after feature, and then copied to lie side by side. The kernel skips that copy, and
-writes into a concatenation that follows.
-"""
-
-import operator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from compilepath._compat.export import UNCHECKED_INDEX
-from compilepath._compat.package_kernels import CppCall, lower_to_cpp
-from compilepath.frontend.export import PACKED
-from compilepath.kernels.library import define
-
-aten = torch.ops.aten
-_SOURCE = Path(__file__).with_name("pool.cpp")
-
-
-def only_in_packages(*arguments: Any) -> Tensor:
-    raise NotImplementedError("this operator is compiled into packages, and has no other kernel")
+from compilepath._compat.export import size_from
+from compilepath.embedding.batch import Bags
+from compilepath.embedding.ops.jagged import exclusive_sums, positions_of_runs
+from compilepath.export import kernels
+from compilepath.export.structure import converted, count_to, differences, take
+from compilepath.export.tables import Handle
+from compilepath.frontend.columns import regroup
 
 
-_BAGS = "Tensor row_counts, Tensor ids, Tensor starts"
-pool_packed = define(
-    f"pool_packed(Tensor table, Tensor first_rows, {_BAGS}, Tensor? weights, SymInt samples, bool mean) -> Tensor",
-    only_in_packages,
-    lambda table, first_rows, *rest: table.new_empty(rest[-2], first_rows.size(0) * table.size(1)),
-)
-any_outside = define(
-    f"any_outside({_BAGS}) -> Tensor", only_in_packages, lambda ids, *rest: ids.new_empty((), dtype=torch.bool)
-)
+class _Pooled(NamedTuple):
+    """One group's bags, followed by a row of zeros."""
+
+    values: Tensor
+    extents: list[int]  # the rows of `Bags.extents` that it serves
+    first_bags: Tensor  # in `values`, for each of those
+    in_order: bool  # `values` has their bags one after the other, and no others
 
 
-def _pool_call(*arguments: Any) -> CppCall:
-    *tensors, samples, mean = arguments
-    features, width = int(tensors[1].get_size()[0]), int(tensors[0].get_size()[1])
-    function = f"compilepath::pool<{width}, {int(tensors[-1] is not None)}, {int(mean)}>"
-    return CppCall(_SOURCE.read_text(), function, tensors, [samples, features * width], torch.float32)
+def pool(handle: Handle, *arguments: Any) -> Tensor:
+    *batch, selection, size, _ = arguments
+    bags, features = Bags(*batch), selection or list(range(len(handle.positions)))
+    bags = bags._replace(ids=converted(bags.ids, torch.int64))
+    members: dict[int, list[int]] = {}
+    for extent, feature in enumerate(features):
+        members.setdefault(handle.tables.features[feature].group, []).append(extent)
+    groups = [_pool_group(handle, bags, features, extents) for extents in members.values()]
+    if len(size) == 1:
+        pooled = _flat(groups, bags, size[0])
+    else:
+        parts = [_by_sample(group, bags, size[0], handle.structure.is_rectangular) for group in groups]
+        dims = [[group.values.size(1)] * len(group.extents) for group in groups]
+        keys = [group.extents for group in groups]
+        pooled = parts[0] if len(parts) == 1 else regroup(parts, keys, dims, [range(len(features))])[0]
+    return kernels.for_pool(pooled, handle.tables, features, bags)
 
 
-def _check_call(*tensors: Any) -> CppCall:
-    return CppCall(_SOURCE.read_text(), "compilepath::any_outside", tensors, [], torch.bool)
+def _pool_group(handle: Handle, bags: Bags, features: list[int], extents: list[int]) -> _Pooled:
+    structure, tables = handle.structure, handle.tables
+    # Each is a key and a table's first row. In the batch's own order, a group that reads every key copies no ids.
+    reads = [(handle.positions[features[each]], tables.features[features[each]].first_row) for each in extents]
+    keys, first_rows = (list(each) for each in zip(*sorted(set(reads))))
+    slots = {read: slot for slot, read in enumerate(zip(keys, first_rows))}
+    offsets, weights, first_bags = bags.offsets, bags.weights, take(bags.extents[:, 0], extents)
+    if keys == list(range(structure.keys)):
+        rows = bags.ids + structure.per_id(first_rows)
+    else:
+        firsts, counts = take(structure.first_bags, keys), take(structure.first_bags.diff(), keys)
+        count = len(keys) * structure.stride if structure.is_rectangular else size_from(counts.sum())
+        offsets = exclusive_sums(take(differences(offsets), _runs(firsts, counts, count)[0]))
+        shifts = exclusive_sums(counts)[:-1] - firsts
+        first_bags = first_bags + take(shifts, [slots[read] for read in reads])
+        id_counts = take(structure.first_ids.diff(), keys)
+        at, slot_of_id = _runs(take(structure.first_ids, keys), id_counts, size_from(id_counts.sum()))
+        rows = take(bags.ids, at) + take(torch.tensor(first_rows, device=at.device), slot_of_id)
+        weights = None if weights is None else take(weights, at)
+    feature = tables.features[features[extents[0]]]
+    table = tables.rows_of(feature.group)
+    rows = rows.clamp(0, table.size(0) - 1)  # if the check failed
+    if tables.pools_in_float32 and table.dtype != torch.float32:
+        table, rows = take(table, rows).float(), count_to(rows.size(0), rows)
+    return _Pooled(_bags(table, rows, offsets, weights, feature.mean), extents, first_bags, reads == list(slots))
 
 
-def fuse_pooling(module: fx.GraphModule) -> None:
-    """Finds what `PackedTables.pool` traces for a fixed batch of float32 tables on the CPU."""
-    for node in module.graph.find_nodes(op="call_function", target=aten.reshape.default):
-        by_feature = _source(node, aten.transpose.int, aten.view.default)
-        bags = _source(by_feature, aten.slice.Tensor)
-        divided = _source(bags, aten.div.Tensor)
-        lookup = _source(divided or bags, operator.getitem, aten.embedding_bag.default)
-        if lookup and str(lookup.args[0].target).rpartition(".")[0].endswith(PACKED):
-            features, samples, _ = by_feature.args[1]
-            _fuse(node, lookup, features, samples, mean=divided is not None)
-    module.recompile()
+def _runs(firsts: Tensor, counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """The positions in runs that add up to `total`, and the run of each."""
+    run = torch.repeat_interleave(counts, output_size=total)
+    return count_to(total, counts) + take(firsts - (counts.cumsum(0) - counts), run), run
 
 
-def _fuse(result: fx.Node, lookup: Any, features: int, samples: Any, mean: bool) -> None:
-    table, rows, starts = lookup.args[:3]
-    options = dict(zip(("scale", "mode", "sparse", "weights"), lookup.args[3:]))  # a trace leaves defaults out
-    mode, weights = options.get("mode", 0), options.get("weights")
-    if mode != 0 or table.meta["val"].dtype != torch.float32 or not table.meta["val"].is_cpu:
-        return
-    lower_to_cpp(pool_packed, _pool_call)
-    lower_to_cpp(any_outside, _check_call)
-    masked, first_row = rows.args
-    ids, outside, _ = masked.args
-    row_count = outside.args[1].args[1]
-    graph = result.graph
-
-    def per_feature(per_id: Any) -> fx.Node:
-        if isinstance(per_id, int):
-            return graph.call_function(aten.new_full.default, (ids, [features], per_id))
-        assert per_id.target is UNCHECKED_INDEX
-        return per_id.args[0]
-
-    with graph.inserting_before(result):
-        bags = (per_feature(row_count), ids, starts)
-        pooled = graph.call_function(pool_packed, (table, per_feature(first_row), *bags, weights, samples, mean))
-        found = graph.call_function(any_outside, bags)
-    pooled.meta.update(result.meta)
-    result.replace_all_uses_with(pooled)
-    (check,) = (user for user in outside.users if user is not masked)
-    found.meta.update(check.meta)
-    check.replace_all_uses_with(found)
+def _bags(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+    divides = mean and table.dtype == torch.float32  # ATen's fast kernel only sums
+    weights = None if weights is None else converted(weights, table.dtype)
+    pooled = torch.embedding_bag(table, rows, offsets, False, int(mean and not divides), False, weights)[0]
+    if not divides:
+        return converted(pooled, torch.float32)
+    return pooled / torch.cat([differences(offsets), offsets.new_ones(1)]).clamp(min=1)[:, None]
 
 
-def _source(node: Any, *targets: Any) -> Any:
-    """Follows first arguments through these operators, past conversions that change nothing."""
-    for target in targets:
-        node = node and node.args[0]
-        while node and node.target is aten.to.dtype and node.meta["val"].dtype == node.args[0].meta["val"].dtype:
-            node = node.args[0]
-        if node is None or node.target is not target:
-            return None
-    return node
+def _by_sample(group: _Pooled, bags: Bags, samples: int, is_rectangular: bool) -> Tensor:
+    values, features, dim = group.values, len(group.extents), group.values.size(1)
+    if group.in_order and is_rectangular and bags.inverse is None:
+        return values[:-1].view(features, samples, dim).transpose(0, 1).reshape(samples, features * dim)
+    if bags.inverse is None:
+        own = count_to(samples, values)[None]
+    else:
+        own = take(bags.inverse, take(bags.extents[:, 2], group.extents))
+    index = (group.first_bags + own.t()).clamp(0, values.size(0) - 1).flatten()
+    # Bags of one row each: ATen copies whole rows, where Inductor's gather would go element by element.
+    return torch.embedding_bag(values, index, count_to(index.size(0), index))[0].view(samples, features * dim)
+
+
+def _flat(groups: list[_Pooled], bags: Bags, size: int) -> Tensor:
+    """Each extent's rows go where it says. Together they fill the result."""
+    if len(groups) == 1 and groups[0].in_order:
+        return groups[0].values[:-1].view(size)
+    firsts, counts, places, filled = [], [], [], 0
+    for values, extents, first_bags, _ in groups:
+        _, bag_counts, own_places = take(bags.extents, extents).unbind(1)
+        firsts.append(filled + first_bags * values.size(1))
+        counts.append(bag_counts * values.size(1))
+        places.append(own_places)
+        filled += values.numel()
+    order = torch.cat(places).argsort()
+    index = positions_of_runs(take(torch.cat(firsts), order), take(torch.cat(counts), order), size)
+    return take(torch.cat([group.values.flatten() for group in groups]), index.clamp(0, filled - 1))

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compilepath._compat.export import TENSOR_REGISTRIES, uncompiled
-from compilepath.frontend.export import PACKED, Adapters
-from compilepath.frontend.export.errors import ExportError
+from compilepath.errors import ExportError, warn_slow
+from compilepath.export.fields import torchrec_types
+from compilepath.export.tables import PackedTables
+from compilepath.frontend.module_lookup import Unfusable
+from compilepath.frontend.traced import PACKED
 from compilepath.wrapper import eager_module
 
 
@@ -20,22 +23,37 @@ def unwrap(model: Any) -> Any:
     return model if inner is model else unwrap(inner)
 
 
-def replicate(model: Any, adapters: Adapters) -> Any:
+def replicate(model: Any) -> Any:
     """In evaluation mode. `deepcopy` would copy the tables twice, and optimizer state with them."""
+    copier = _Copier()
     with torch.inference_mode(False), torch.no_grad():
-        replica = _Copier(adapters).copy(model, borrow=False)
+        replica = copier.copy(model, borrow=False)
     owner = getattr(replica, "__self__", replica)
     if isinstance(owner, nn.Module):
         owner.eval()
+        # TorchRec's fused collections keep their tables in a plain list.
+        submodules = set(owner.modules())
+        for index, tables in enumerate(each for each in copier.packed if each not in submodules):
+            owner.add_module(f"{PACKED}_{index}", tables)
     return replica
+
+
+def _pack(module: Any) -> PackedTables | None:
+    if not hasattr(type(module), "_compilepath"):
+        return None
+    try:
+        return PackedTables(module._compilepath["auto"].exportable(module))
+    except Unfusable as obstacle:
+        warn_slow(f"{obstacle}, so it is exported one lookup per feature.")
+        return None
 
 
 class _Copier:
     """Below a module whose tables were packed, tensors are borrowed: they become plain attributes, which enter the
     program only if the model also reads them directly."""
 
-    def __init__(self, adapters: Adapters) -> None:
-        self._adapters = adapters
+    def __init__(self) -> None:
+        self.packed: list[PackedTables] = []
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any, borrow: bool) -> Any:
@@ -65,8 +83,10 @@ class _Copier:
         if isinstance(module, torch.jit.ScriptModule):
             raise ExportError(f"{module.original_name} is a TorchScript module; export the model before scripting it")
         replica = self._copies[id(module)] = object.__new__(type(module))
-        packers = () if borrow else self._adapters.packers
-        packed = next((tables for pack in packers if (tables := pack(module)) is not None), None)
+        if torchrec := torchrec_types():
+            torchrec.refuse_sharded(module)
+            borrow = borrow or isinstance(module, torchrec.FUSED)
+        packed = _pack(module)
         borrow = borrow or packed is not None
         state = nn.Module.__getstate__(module)  # without the compiled call that `module.compile()` stores
         for registry in TENSOR_REGISTRIES:
@@ -77,6 +97,7 @@ class _Copier:
         vars(replica).update(self.copy(state, borrow))
         if packed is not None:
             replica.add_module(PACKED, packed)
+            self.packed.append(packed)
         return replica
 
     def _own(self, name: str, tensor: Tensor | None) -> Tensor | None:

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
-from compilepath.errors import InvalidBatchError
-from compilepath.frontend.export.errors import ExportError
-from compilepath.frontend.export.forms import Field
+from compilepath.errors import ExportError, InvalidBatchError
+from compilepath.export.fields import Field
 
 
 class Attempt(NamedTuple):

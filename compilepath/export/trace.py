@@ -1,39 +1,41 @@
 """`compilepath.export`: traces a model into one program of ATen operators over flat tensors."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 
+from compilepath import frontend
 from compilepath._compat import export as compat
-from compilepath.errors import InvalidBatchError
+from compilepath.errors import ExportError, InvalidBatchError
 from compilepath.export import graph, sizes
 from compilepath.export.arguments import Arguments
 from compilepath.export.exported import Exported
 from compilepath.export.length import model_files, symbolic_len
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import replicate, unwrap
-from compilepath.frontend import export as adapters
-from compilepath.frontend.export.errors import ExportError
-from compilepath.frontend.export.scope import tracing
-from compilepath.frontend.export.torch_operators import checked_call
+from compilepath.export.scope import tracing
+from compilepath.export.torch_operators import Operators
 
 
 def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping[str, Any] | None = None) -> Exported:
     """A snapshot of `model` in evaluation mode, for batches of any size, that runs with torch alone.
 
-    `example_args` is the tuple of arguments of one call. The model is left as it is.
+    Args:
+        model: A module, a compiled module, a module's method or a function. It is left as it is.
+        example_args: The positional arguments of one call, as a tuple.
+        example_kwargs: That call's keyword arguments.
     """
     args = example_args if type(example_args) in (tuple, list) else (example_args,)
-    model, known = unwrap(model), adapters.load()
-    arguments = Arguments(model, args, example_kwargs or {}, known)
+    frontend.install()
+    model = unwrap(model)
+    arguments = Arguments(model, args, example_kwargs or {})
     example = arguments.flatten(args, example_kwargs or {})
-    flat_model = _flat_model(replicate(model, known), arguments, known)
+    flat_model = _flat_model(replicate(model), arguments)
     failure: Exception | None = None
     for attempt in sizes.attempts(arguments.fields, example):
         try:
@@ -44,15 +46,16 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
         except Exception as error:
             failure = error  # the last attempt is the closest to the example, so its error is the clearest
             continue
-        graph.refuse_foreign_operators(program)
         if arguments.has_constant_members:
             _ignore_unread_members(flat_model, attempt, arguments, program)
         graph.own_constants(program)
         compat.spread_messages(program)
         program.example_inputs = tuple(tensor.clone() for tensor in example), {}
+        exported = Exported(program, arguments, taken)
+        graph.refuse_foreign_operators(exported.program)
         for limit in taken.limits():
             warnings.warn(f"compilepath: the program rejects batches unless {limit}", stacklevel=2)
-        return Exported(program, arguments, taken)
+        return exported
     if isinstance(failure, ExportError | InvalidBatchError):
         raise failure
     raise ExportError(f"the model cannot be traced into one graph. {type(failure).__name__}: {failure}") from failure
@@ -74,15 +77,14 @@ def _ignore_unread_members(
         torch.testing.assert_close(again.constants, program.constants, rtol=0, atol=0, equal_nan=True)
 
 
-def _flat_model(replica: Any, arguments: Arguments, known: adapters.Adapters) -> nn.Module:
+def _flat_model(replica: Any, arguments: Arguments) -> nn.Module:
     owner = getattr(replica, "__self__", replica)
-
     files = model_files(owner)
 
     def run(*tensors: Tensor) -> Any:
-        with tracing(known.patches), symbolic_len(files), _Operators(known.operators):
+        with tracing(), symbolic_len(files), Operators():
             args, kwargs = arguments.rebuild(tensors)
-            return plain_output(replica(*args, **kwargs), known)
+            return plain_output(replica(*args, **kwargs))
 
     # torch.export names the inputs after the parameters of `forward`.
     names = ", ".join(field.name for field in arguments.fields)
@@ -91,16 +93,3 @@ def _flat_model(replica: Any, arguments: Arguments, known: adapters.Adapters) ->
     if isinstance(owner, nn.Module):
         flat_model.model = owner
     return flat_model
-
-
-class _Operators(TorchFunctionMode):
-    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
-        super().__init__()
-        self._replacements = replacements
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if func in self._replacements:
-            return self._replacements[func](*args, **(kwargs or {}))
-        return checked_call(func, args, kwargs or {})

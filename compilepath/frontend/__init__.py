@@ -5,6 +5,8 @@ import importlib.util
 import sys
 import threading
 
+from compilepath._compat import torchrec as private_torchrec
+
 _installing = threading.RLock()
 _waiting = {
     "torchrec": (
@@ -34,4 +36,6 @@ def install(import_libraries: bool = False) -> None:
             with _installing:
                 for name in _waiting.get(library, ()):
                     importlib.import_module(f"{__name__}.{name}").install()
+                if library == "torchrec":
+                    private_torchrec.probe()
                 _waiting.pop(library, None)

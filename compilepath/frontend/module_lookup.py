@@ -1,7 +1,7 @@
 """Keeps a lookup in step with the module that owns its tables."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary, ref
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from compilepath._compat.modules import GLOBAL_MODULE_HOOKS, children_of, hooks_of, parameters_of
 from compilepath._compat.tracing import untraced
 from compilepath.embedding.launch.select import kernels_for
+from compilepath.embedding.spec import Layout
 from compilepath.embedding.tables import Kernels, TableSet
+from compilepath.frontend import shim
 from compilepath.guard import Guard
 from compilepath.kernels.variant import TABLE_TYPES
 from compilepath.optim.backward import TrainedLookup
@@ -40,6 +42,19 @@ class ModuleSpec(NamedTuple):
     trainable: bool = False
     details: tuple[Any, ...] = ()  # the adapter's own
 
+    @classmethod
+    def of(cls, layout: Layout, trainable: bool, details: tuple[Any, ...]) -> "ModuleSpec":
+        return cls("", layout.dim, len(layout.features), layout.features[0].key, layout.weighted, trainable, details)
+
+
+class Exportable(NamedTuple):
+    """What export copies from a module."""
+
+    layout: Layout
+    weights: Sequence[Tensor]  # a matrix for each table
+    details: tuple[Any, ...]
+    pools_in_float32: bool = False  # otherwise in the tables' own type
+
 
 class ModuleLookup(TrainedLookup):
     def __init__(self, module: object, choice: str) -> None:
@@ -56,6 +71,13 @@ class ModuleLookup(TrainedLookup):
     def details(self, module: Any) -> tuple[Any, ...]:
         """Constants that the adapter's traced code needs. Called after `read`."""
         return ()
+
+    def exportable(self, module: Any) -> Exportable:
+        """Raises `Unfusable`."""
+        spec = ModuleSpec(*self.spec)
+        if spec.obstacle:
+            raise Unfusable(spec.obstacle)
+        return Exportable(self.tables.layout, self.tables.weights, spec.details)
 
     def kernels_on(self, weights: Sequence[Tensor]) -> Kernels:
         devices = {weight.device for weight in weights}
@@ -77,10 +99,9 @@ class ModuleLookup(TrainedLookup):
         try:
             with torch.inference_mode(False):
                 self.tables = self.read(module, guard)
-            layout = self.tables.layout
             trainable = any([guard.trainable(weight) for weight in self.tables.parameters])  # noqa: C419
-            sizes = (layout.dim, len(layout.features), layout.features[0].key, layout.weighted)
-            self._spec = ("", *sizes, trainable or self.tables.own_update is not None, self.details(module))
+            trainable = trainable or self.tables.own_update is not None
+            self._spec = tuple(ModuleSpec.of(self.tables.layout, trainable, self.details(module)))
         except Unfusable as obstacle:
             self._spec = tuple(ModuleSpec(f"{type(module).__name__} runs its own forward, because {obstacle}"))
         self._guard = guard
@@ -139,3 +160,9 @@ class Lookups:
         if choice not in self._by_choice:
             self._by_choice[choice] = self._kind(self._module(), choice)  # type: ignore[arg-type]
         return self._by_choice[choice]
+
+
+def adapt(cls: type[nn.Module], kind: type[ModuleLookup], forward: Callable[..., Any]) -> None:
+    """Gives a class of table modules its lookup, and `forward(original, module, ...)` as its stand-in."""
+    shim.expose(cls, lambda module: Lookups.of(module, kind))
+    shim.redirect(cls, "forward", forward)

@@ -1,22 +1,32 @@
-"""Swaps a foreign method for a traceable one, only while Dynamo traces for compilepath."""
+"""Swaps a foreign method for a traceable one, only while Dynamo traces for compilepath or `export` traces."""
 
 import functools
 import inspect
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from compilepath._compat.patches import patch
 from compilepath._compat.tracing import active_backend, untraced
 
 REDIRECTED: dict[type, set[str]] = {}  # each adapted class, with the methods that have a stand-in
 KEPT_EAGER: dict[type, str] = {}  # classes whose stand-in only leaves the graph, and why
+EXPORTING = ContextVar("exporting", default=False)  # other threads may be training or loading data meanwhile
+
+
+@untraced
+def is_exporting() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and EXPORTING.get()
 
 
 @torch.compiler.assume_constant_result
 def tracing_kernels() -> str | None:
     """The `kernels` choice of the compilation in progress, or None if it is another backend's."""
+    if EXPORTING.get():
+        return None
     backend, keywords = active_backend()
     default = getattr(backend, "compilepath_kernels", None)
     return default and (keywords.get("options") or {}).get("kernels", default)
@@ -25,7 +35,7 @@ def tracing_kernels() -> str | None:
 @untraced
 def _whole_or_original(traced: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Dynamo inlines this. After a graph break inside `traced` it runs as it stands, so no half of `traced` does."""
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or EXPORTING.get():
         return traced(original, *args, **kwargs)
     return original(*args, **kwargs)
 
@@ -33,14 +43,15 @@ def _whole_or_original(traced: Callable[..., Any], original: Callable[..., Any],
 def redirect(cls: type, name: str, traced: Callable[..., Any], when: Callable[[Any], bool] | None = None) -> None:
     """`traced(original, ...)` runs in place of the method. Eager code and other backends get the original.
 
-    For an instance that `when` rejects, Dynamo traces the original.
+    For an instance that `when` rejects, the original is traced.
     """
     original, is_static = getattr(cls, name), isinstance(inspect.getattr_static(cls, name), staticmethod)
     is_tracing, is_ours, run = torch.compiler.is_dynamo_compiling, tracing_kernels, _whole_or_original
+    in_export = EXPORTING.get
     REDIRECTED.setdefault(cls, set()).add(name)
 
     def shim(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() and is_ours() and (when is None or when(args[0])):
+        if (is_ours() if is_tracing() else in_export()) and (when is None or when(args[0] if args else None)):
             return run(traced, original, *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -49,11 +60,11 @@ def redirect(cls: type, name: str, traced: Callable[..., Any], when: Callable[[A
     code = shim.__code__.replace(co_name=name)
     function = types.FunctionType(code, original.__globals__, name, None, shim.__closure__)
     functools.update_wrapper(function, original)
-    setattr(cls, name, staticmethod(function) if is_static else function)
+    patch(cls, name, staticmethod(function) if is_static else function, "a trace needs a stand-in for it")
 
 
 def expose(cls: type, read: Callable[[Any], Any]) -> None:
     """Gives instances a `_compilepath` attribute for `read_outside`. They store nothing, so copies stay clean."""
-    prop = property(untraced(read))
-    cls._compilepath = prop  # type: ignore[attr-defined]
-    cls.__jit_unused_properties__ = [*getattr(cls, "__jit_unused_properties__", ()), "_compilepath"]  # type: ignore[attr-defined]
+    patch(cls, "_compilepath", property(untraced(read)), "guards reach our description of an instance through it")
+    hidden = [*getattr(cls, "__jit_unused_properties__", ()), "_compilepath"]
+    patch(cls, "__jit_unused_properties__", hidden, "TorchScript would try to compile that property")

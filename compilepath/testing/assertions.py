@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from compilepath._compat.export import load_package
 from compilepath._compat.modules import attached_optimizers
 from compilepath.compiler.gradients import loss_in
+from compilepath.errors import ExportError
 from compilepath.explain import Explanation, explain
 from compilepath.explain.calls import CallTarget, copied
 from compilepath.explain.dry_run import Optimizers, find_recompiles, observed
@@ -23,7 +24,6 @@ from compilepath.explain.samples import Samples
 from compilepath.export import export
 from compilepath.export.outputs import plain_output
 from compilepath.export.replica import unwrap
-from compilepath.frontend.export.errors import ExportError
 from compilepath.snapshot import restored
 from compilepath.step import compile_step, listed
 from compilepath.testing import noise

@@ -61,7 +61,7 @@ FAULTS = {
     "the weights have shape .*'a'": lambda f: {"weights": f.weights()[:-1]},
     "no weights .*'a'": lambda f: {"weights": None},
     "integers, not torch.float32 .*'a'": lambda f: {"values": f.values().float()},
-    "'b' is missing from the batch": lambda f: {"keys": ["a", "x", "c"]},
+    "'b' is missing from the keys of the batch": lambda f: {"keys": ["a", "x", "c"]},
     "'a' appears 2 times": lambda f: {"keys": ["a", "a", "c"]},
     "'c' has .* inverse_indices hold 77": lambda f: {"inverse_indices": (KEYS, with_last(f.inverse_indices()[1], 77))},
     "'c' has .* inverse_indices hold -1": lambda f: {"inverse_indices": (KEYS, with_last(f.inverse_indices()[1], -1))},

@@ -16,7 +16,7 @@ from torchrec.distributed.sharding_plan import column_wise, construct_module_sha
 from torchrec.distributed.types import ShardingPlan
 
 import compilepath
-from compilepath.frontend.export.errors import ExportError
+from compilepath.errors import ExportError
 
 RANKS = 2
 

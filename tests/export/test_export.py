@@ -21,8 +21,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModule
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import compilepath
-from compilepath import InvalidBatchError, export
-from compilepath.frontend.export.errors import ExportError
+from compilepath import InvalidBatchError, export, frontend
+from compilepath.errors import ExportError
 from compilepath.testing import assert_export_round_trips, assert_one_graph
 
 
@@ -59,6 +59,7 @@ def variable():
 
 
 def test_export_is_a_snapshot_in_evaluation_mode_and_leaves_the_model_alone():
+    frontend.install()
     model, args = Scorer(), arguments(5)
     before, classes = copy.deepcopy(model), [dict(vars(c)) for c in (KeyedJaggedTensor, EmbeddingBagCollection)]
     exported = export(model, args)
@@ -274,7 +275,7 @@ twice.register_fake(torch.empty_like)
 def test_what_cannot_be_exported_is_refused(run, message):
     with pytest.raises(ExportError, match=message):
         export(Net(run), (torch.ones(4),))
-    assert jagged(2)["a"].lengths().numel() == 2  # the patches came off
+    assert jagged(2)["a"].lengths().numel() == 2  # the stand-ins are off again
 
 
 def test_a_write_through_a_view_of_the_batch_is_refused():

@@ -1,6 +1,7 @@
 """The two files serve every batch size, and survive bad batches, in a process that has only torch."""
 
 import functools
+import re
 import subprocess
 import sys
 import warnings
@@ -78,7 +79,7 @@ def test_fixed_and_variable_bags_with_weighted_and_unweighted_key_permutations(t
     bad = [spoiled(flat, *fault) for fault in faults] + [spoiled(flat, 5, ROWS)]  # a row of the table after its own
     log = serve(tmp_path, model, exported, arguments, bad, unlike)
     code = packaged_code(tmp_path)
-    assert all(f"pool<{variant}>" in code for variant in ("4, 1, 0", "19, 0, 0", "4, 0, 1"))
+    assert len(set(re.findall(r"namespace compilepath_pool_\w+", code))) == 4 and "embedding_bag(" not in code
     assert "an id is outside its table" in log
     assert "must be int64" in log
 
@@ -105,8 +106,7 @@ def test_sequences_plain_embeddings_and_dense_layers(tmp_path):
     too_long = (*flat[:2], flat[2].repeat(1, 5))
     too_few = (*flat[:2], flat[2][1:])
     serve(tmp_path, model, exported, arguments, [spoiled(flat, 0, ROWS), spoiled(flat, 2, ROWS), too_long, too_few])
-    fused = [f"compilepath_dense::{name}(" in packaged_code(tmp_path) for name in ("linear<0>", "linear<1>", "pairs")]
-    assert fused == [dense.is_served()] * 3
+    assert ("compilepath_dense::forward" in packaged_code(tmp_path)) == dense.is_served()
 
 
 def wrapping(flat, position):

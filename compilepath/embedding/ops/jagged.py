@@ -28,6 +28,19 @@ def segment_of_each(offsets: Tensor, total: int) -> Tensor:
     return offsets.new_zeros(total + 1).index_add(0, inner, torch.ones_like(inner)).cumsum(0)[:-1]
 
 
+def positions_of_runs(firsts: Tensor, counts: Tensor, total: int) -> Tensor:
+    """Where the `total` elements of these runs are."""
+    bounds = exclusive_sums(counts)
+    shifts = torch.cat([firsts - bounds[:-1], bounds[:1]])  # never empty
+    return torch.arange(total, device=bounds.device) + shifts[segment_of_each(bounds, total)]
+
+
+def positions_of(bounds: Tensor, chosen: Tensor, total: int | None, name: str) -> Tensor:
+    """The same for the chosen segments. Without their `total`, it becomes a symbol of this name."""
+    counts = bounds.diff()[chosen]
+    return positions_of_runs(bounds[chosen], counts, read_size(counts.sum(), name) if total is None else total)
+
+
 def _check_key_bounds(keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     ids, lengths, weights, bags_per_key, _, longest = arguments
     order, raw = KeyOrder.behind(keys), RawBags(ids, lengths, weights, bags_per_key, None)
@@ -72,14 +85,17 @@ view_of_run = define_view_outline(
 )
 
 
-def _pad_rows(values: Tensor, lengths: Tensor, width: int, padding: float) -> Tensor:
-    lengths, steps = lengths.long(), torch.arange(width, device=values.device)
-    positions = (lengths.cumsum(0) - lengths)[:, None] + steps
+def pad_runs(values: Tensor, firsts: Tensor, lengths: Tensor, length: int, padding: float) -> Tensor:
+    """[runs, length, ...]: each run, cut or filled."""
+    steps, total = torch.arange(length, device=values.device), values.size(0)
     padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding)])
-    return padded[torch.where(steps < lengths[:, None], positions.clamp(0, values.size(0)), values.size(0))]
+    return padded[torch.where(steps < lengths[:, None], (firsts[:, None] + steps).clamp(0, total), total)]
 
 
-pad_rows = define_composite("pad_rows(Tensor values, Tensor lengths, SymInt width, float padding) -> Tensor", _pad_rows)
+pad_rows = define_composite(
+    "pad_rows(Tensor values, Tensor lengths, SymInt length, float padding) -> Tensor",
+    lambda values, lengths, length, padding: pad_runs(values, lengths.cumsum(0) - lengths, lengths, length, padding),
+)
 
 # `bmm`, as a call that the compiler does not look into.
 batched_product = define(

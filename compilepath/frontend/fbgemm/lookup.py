@@ -1,7 +1,7 @@
 """Reads FBGEMM's table modules. Their tables are stretches of one flat buffer."""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -19,8 +19,8 @@ from compilepath._compat.modules import parameters_of, tensor_holder
 from compilepath.embedding.batch import Call
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet, Target
-from compilepath.errors import InvalidBatchError, log
-from compilepath.frontend.module_lookup import ModuleLookup, Unfusable, read_weight
+from compilepath.errors import ExportError, InvalidBatchError, log
+from compilepath.frontend.module_lookup import Exportable, ModuleLookup, Unfusable, read_weight
 from compilepath.guard import Guard
 from compilepath.kernels.variant import Action
 from compilepath.optim.built_in import BuiltInUpdate
@@ -33,7 +33,21 @@ _ACTIONS = {
 _CLAMPING = (BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value)
 
 
-def _layout(module: Any, feature_tables: list[int], offsets: list[int]) -> Layout:
+class Details(NamedTuple):
+    dims: tuple[int, ...]  # of each feature
+    pooled: bool
+    dtype: torch.dtype
+    clamps: bool  # the module's own bounds check comes first
+    uses_fbgemm: bool = False
+    trains_mean: bool = False  # with weights, FBGEMM's backward pass leaves out the mean's divisor
+
+
+def _layout(module: Any) -> Layout:
+    offsets = module.weights_physical_offsets
+    if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
+        feature_tables = module.feature_table_map
+    else:
+        feature_tables = [offsets.index(offset) for offset in module.weights_offsets.tolist()]
     specs = [spec[:2] for spec in module.embedding_specs]
     names = getattr(module, "table_names", None) or [f"table {index}" for index in range(len(specs))]
     rows_before = accumulate((rows for rows, _ in specs), initial=0)
@@ -46,13 +60,34 @@ def _layout(module: Any, feature_tables: list[int], offsets: list[int]) -> Layou
     return Layout(tables, features, weighted=False, aligned=False)
 
 
+def _details(module: Any, layout: Layout) -> Details:
+    is_split = isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
+    return Details(
+        dims=tuple(layout.tables[feature.table].dim for feature in layout.features),
+        # On a CPU, the dense module sums its bags even when it is told not to pool.
+        pooled=module.pooling_mode != PoolingMode.NONE or (module.use_cpu and not is_split),
+        dtype=SparseType.from_int(module.output_dtype).as_dtype(),
+        clamps=is_split and module.bounds_check_mode_int in _CLAMPING,
+    )
+
+
 class _FlatLookup(ModuleLookup):
     fbgemm_reason = ""  # why FBGEMM's kernels serve the module, if they do
 
-    def _details(self, module: Any, pooled: bool, clamps: bool) -> tuple[Any, ...]:
-        layout, dtype = self.tables.layout, SparseType.from_int(module.output_dtype).as_dtype()
-        dims = tuple(layout.tables[feature.table].dim for feature in layout.features)
-        return dims, pooled, dtype, clamps, bool(self.fbgemm_reason), layout.features[0].mean
+    def details(self, module: Any) -> tuple[Any, ...]:
+        layout = self.tables.layout
+        details = _details(module, layout)
+        return tuple(details._replace(uses_fbgemm=bool(self.fbgemm_reason), trains_mean=layout.features[0].mean))
+
+    def exportable(self, module: Any) -> Exportable:
+        """Neither the optimizer nor the tables' place matters here."""
+        if getattr(module, "lxu_cache_weights", torch.empty(0)).numel():
+            module.flush()  # the newest rows are in the GPU's cache
+        layout = _layout(module)
+        details = _details(module, layout)._replace(clamps=True)
+        if not details.dtype.is_floating_point:
+            raise ExportError(f"{type(module).__name__} cannot be exported with the output type {details.dtype}")
+        return Exportable(layout, module.split_embedding_weights(), details, pools_in_float32=True)
 
 
 class DenseLookup(_FlatLookup):
@@ -60,14 +95,8 @@ class DenseLookup(_FlatLookup):
 
     def read(self, module: Any, guard: Guard) -> TableSet:
         weights = read_weight("weights", guard.item(parameters_of(module), "weights"), guard)
-        offsets = module.weights_physical_offsets
-        feature_tables = [offsets.index(offset) for offset in module.weights_offsets.tolist()]
-        layout = _layout(module, feature_tables, offsets)
+        layout = _layout(module)
         return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]))
-
-    def details(self, module: Any) -> tuple[Any, ...]:
-        # On a CPU, this module sums its bags even when it is told not to pool.
-        return self._details(module, module.pooling_mode != PoolingMode.NONE or module.use_cpu, clamps=False)
 
 
 class SplitLookup(_FlatLookup):
@@ -86,7 +115,7 @@ class SplitLookup(_FlatLookup):
         self.fbgemm_reason = (
             "kernels='fbgemm' asks for them" if self.choice == "fbgemm" else _beyond_our_kernels(module)
         )
-        layout = _layout(module, module.feature_table_map, module.weights_physical_offsets)
+        layout = _layout(module)
         if self.fbgemm_reason:
             if module.optimizer == OptimType.NONE or module.weights_precision == SparseType.INT8:
                 raise Unfusable(f"it has {module.optimizer} and {module.weights_precision} weights")
@@ -99,9 +128,6 @@ class SplitLookup(_FlatLookup):
         update = BuiltInUpdate(target, module.learning_rate_tensor, settings[0].eps)
         return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), update)
 
-    def details(self, module: Any) -> tuple[Any, ...]:
-        return self._details(module, module.pooling_mode != PoolingMode.NONE, module.bounds_check_mode_int in _CLAMPING)
-
     def clamp_batch(self, ids: Tensor, offsets: Tensor, bags_per_key: Tensor | None) -> tuple[Tensor, Tensor]:
         module: Any = self.module()
         if ids.is_floating_point() or offsets.is_floating_point():
@@ -113,7 +139,7 @@ class SplitLookup(_FlatLookup):
         if bags_per_key is not None:
             counts = bags_per_key.sum(1).tolist()
             if len(counts) != features or sum(counts) != bags or min(counts) < 0:
-                return ids, offsets  # beyond mending; the check that follows says why
+                return ids, offsets  # beyond clamping; the check that follows says why
             first_bags = torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(ids.device, non_blocking=True)
             variable = {"B_offsets": first_bags, "max_B": max(counts)}
         elif bags % features:

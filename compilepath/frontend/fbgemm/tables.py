@@ -11,14 +11,15 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
-from compilepath._compat.tracing import fresh_number
+from compilepath.embedding.batch import RawBags
 from compilepath.embedding.ops.fbgemm import ORDERED_SITES, clamp_bags, fbgemm_tables
 from compilepath.embedding.ops.jagged import exclusive_sums, read_size, segment_of_each
-from compilepath.embedding.ops.lookup import check_bags, pool
-from compilepath.frontend import shim
-from compilepath.frontend.fbgemm.lookup import DenseLookup, SplitLookup
-from compilepath.frontend.module_lookup import Lookups, ModuleSpec
-from compilepath.frontend.traced import constant_token, handle_of, run_eagerly, spec_of, strides_tensor
+from compilepath.embedding.ops.lookup import pool
+from compilepath.errors import ExportError
+from compilepath.frontend import traced
+from compilepath.frontend.fbgemm.lookup import DenseLookup, Details, SplitLookup
+from compilepath.frontend.module_lookup import ModuleSpec, adapt
+from compilepath.frontend.shim import is_exporting
 
 
 def _forward(
@@ -29,25 +30,26 @@ def _forward(
     per_sample_weights: Tensor | None = None,
     feature_requires_grad: Tensor | None = None,
     batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    total_unique_indices: int | None = None,  # only for `OptimType.NONE`
     *others: Any,
     **named: Any,
 ) -> Tensor:
-    spec, weights, sizes = spec_of(module), per_sample_weights, batch_size_per_feature_per_rank
+    spec, weights, sizes = traced.spec_of(module), per_sample_weights, batch_size_per_feature_per_rank
     if reason := spec.obstacle or _obstacle_in_call(module, spec, weights, (*others, *named.values())):
-        return run_eagerly(
-            reason, original, module, indices, offsets, weights, feature_requires_grad, sizes, *others, **named
-        )
-    dims, pooled, dtype, clamps, uses_fbgemm, mean = spec.details
+        if is_exporting():
+            raise ExportError(f"FBGEMM's own operators cannot be exported, and {reason}")
+        further = () if total_unique_indices is None and not others else (total_unique_indices, *others)
+        arguments = (indices, offsets, weights, feature_requires_grad, sizes, *further)
+        return traced.run_eagerly(reason, original, module, *arguments, **named)
+    dims, pooled, dtype, clamps, uses_fbgemm, trains_mean = spec.details
     assert pooled or sizes is None, "FBGEMM has no variable batch without pooling"
-    handle, strides = handle_of(module, spec), None if sizes is None else strides_tensor(sizes)
+    handle, strides = traced.handle_of(module, spec), None if sizes is None else traced.strides_tensor(sizes)
     ids, weights = indices, weights if pooled else None
     if clamps:
         ids, offsets = clamp_bags(handle.detach(), ids, offsets, strides)
-    bags, token = offsets.size(0) - 1, constant_token(_keys(spec.features))
-    checked_weights = None if weights is None else weights.detach()
-    offsets, extents, _ = check_bags(
-        handle.detach(), token, ids, offsets.diff(), checked_weights, strides, None, 0, spec.features
-    )
+    bags, token = offsets.size(0) - 1, traced.constant_token(traced.numbered_keys(spec.features))
+    raw = RawBags(ids, offsets.diff(), weights, strides, inverse=None)
+    _, offsets, extents, _, _ = traced.checked_bags(handle, token, raw, 0, spec.features)
 
     if not pooled:
         size = [ids.size(0), dims[0]]
@@ -55,8 +57,9 @@ def _forward(
         size = [bags // spec.features, spec.dim]
     else:
         size = [_flat_size(strides, dims, bags)]
-    if uses_fbgemm or (mean and weights is not None):  # its backward pass leaves out that mean's divisor
-        return fbgemm_tables(handle, ids, offsets, weights, feature_requires_grad, strides, size, dtype, fresh_number())
+    site = traced.new_site()
+    if uses_fbgemm or (trains_mean and weights is not None):
+        return fbgemm_tables(handle, ids, offsets, weights, feature_requires_grad, strides, size, dtype, site)
 
     if weights is not None and feature_requires_grad is not None:
         first_ids = torch.cat([offsets[extents[:, 0]], offsets[-1:]])
@@ -73,24 +76,16 @@ def _forward(
     elif strides is not None:
         extents, features = _extents_by_rank(extents, strides, dims), _repeated(spec.features, strides.size(1))
     flat = [size[0] * size[1]] if not pooled else size
-    return (
-        pool(handle, ids, offsets, extents, weights, None, features, flat, ORDERED_SITES + fresh_number())
-        .view(size)
-        .to(dtype)
-    )
+    return pool(handle, ids, offsets, extents, weights, None, features, flat, ORDERED_SITES + site).view(size).to(dtype)
 
 
 def _obstacle_in_call(module: Any, spec: ModuleSpec, weights: Tensor | None, further: tuple[Any, ...]) -> str:
     if any(value is not None for value in further):
         return "an FBGEMM module runs its own forward, because it was given further arguments"
-    if weights is not None and spec.details[-1] and isinstance(module, DenseTableBatchedEmbeddingBagsCodegen):
+    is_dense = isinstance(module, DenseTableBatchedEmbeddingBagsCodegen)
+    if is_dense and weights is not None and Details(*spec.details).trains_mean:
         return "a dense FBGEMM module runs its own forward, because it has its own gradient for a weighted mean"
     return ""
-
-
-@torch.compiler.assume_constant_result
-def _keys(count: int) -> tuple[str, ...]:
-    return tuple(map(str, range(count)))
 
 
 def _repeated(features: int, ranks: int) -> list[int]:
@@ -101,7 +96,8 @@ def _flat_size(strides: Tensor, dims: tuple[int, ...], bags: int) -> int:
     if min(dims) == max(dims):
         return bags * dims[0]
     unit = math.gcd(*dims)  # a known factor lets the model reshape the result
-    return unit * read_size((strides.sum(1) * torch.tensor(dims, device="cpu")).sum().clamp(min=0) // unit, "pooled")
+    elements = strides.clamp(0, bags).sum(1) * torch.tensor(dims, device="cpu")
+    return unit * read_size(elements.sum() // unit, "pooled")
 
 
 def _extents_by_rank(extents: Tensor, strides: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -115,7 +111,5 @@ def _extents_by_rank(extents: Tensor, strides: Tensor, dims: tuple[int, ...]) ->
 
 
 def install() -> None:
-    shim.expose(SplitTableBatchedEmbeddingBagsCodegen, lambda module: Lookups.of(module, SplitLookup))
-    shim.expose(DenseTableBatchedEmbeddingBagsCodegen, lambda module: Lookups.of(module, DenseLookup))
-    for cls in (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen):
-        shim.redirect(cls, "forward", _forward)
+    adapt(SplitTableBatchedEmbeddingBagsCodegen, SplitLookup, _forward)
+    adapt(DenseTableBatchedEmbeddingBagsCodegen, DenseLookup, _forward)

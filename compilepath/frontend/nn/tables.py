@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from compilepath.embedding.batch import Bags, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.ops.jagged import exclusive_sums, segment_of_each
-from compilepath.embedding.ops.lookup import check_bags, pool
+from compilepath.embedding.ops.lookup import pool
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
 from compilepath.frontend.module_lookup import ModuleLookup, read_weight
+from compilepath.frontend.traced import checked_bags
 from compilepath.guard import Guard
 from compilepath.kernels.library import define, define_composite, owner_of
 
@@ -123,20 +125,23 @@ def _limit_norms(handle: Tensor, ids: Tensor, max_norm: float, norm_type: float)
     return ids.clone(memory_format=torch.contiguous_format)
 
 
+def _checked(handle: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None) -> Bags:
+    token = torch.full((1,), _TOKEN, device="cpu")
+    return checked_bags(handle, token, RawBags(ids, lengths, weights, None, None), lengths.size(0), features=2)
+
+
 def _pooled(
     handle: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None, feature: int, dim: int, site: int
-) -> tuple[Tensor, Tensor]:
-    token, bags = torch.full((1,), _TOKEN, device="cpu"), lengths.size(0)
-    checked_weights = None if weights is None else weights.detach()
-    offsets, extents, _ = check_bags(handle.detach(), token, ids, lengths, checked_weights, None, None, bags, 2)
-    return pool(handle, ids, offsets, extents[:1], weights, None, [feature], [bags, dim], site), offsets
+) -> Tensor:
+    bags = _checked(handle, ids, lengths, weights)
+    return pool(handle, *bags._replace(extents=bags.extents[:1]), [feature], [lengths.size(0), dim], site)
 
 
 def _embedding(
     handle: Tensor, trainable: bool, ids: Tensor, dim: int, dtype: torch.dtype, padding: int, site: int
 ) -> Tensor:
     flat = ids.reshape(-1)
-    rows, _ = _pooled(handle if trainable else handle.detach(), flat, torch.ones_like(flat), None, _SUM, dim, site)
+    rows = _pooled(handle if trainable else handle.detach(), flat, torch.ones_like(flat), None, _SUM, dim, site)
     if padding >= 0:
         rows = torch.where((flat == padding)[:, None], rows.detach(), rows)
     return rows.to(dtype).view(*ids.shape, dim)
@@ -155,16 +160,14 @@ def _bag(handle: Tensor, trainable: bool, ids: Tensor, dim: int, dtype: torch.dt
     bags = lengths.size(0)
     if padding >= 0:
         ids, lengths, weights = _padding_last(handle, ids, lengths, weights, kept)
-    return _pooled(handle, ids, lengths, weights, _MEAN if mode == "mean" else _SUM, dim, site)[0][:bags].to(dtype)
+    return _pooled(handle, ids, lengths, weights, _MEAN if mode == "mean" else _SUM, dim, site)[:bags].to(dtype)
 
 
 def _padding_last(
     handle: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None, kept: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Moves padding ids to one more bag. A weight of zero would not do: times an infinity it gives NaN."""
-    token, places = torch.full((1,), _TOKEN, device="cpu"), torch.arange(ids.size(0), device=ids.device)
-    checked_weights = None if weights is None else weights.detach()
-    offsets, _, _ = check_bags(handle.detach(), token, ids, lengths, checked_weights, None, None, lengths.size(0), 2)
+    offsets, places = _checked(handle, ids, lengths, weights).offsets, torch.arange(ids.size(0), device=ids.device)
     kept_before, total = exclusive_sums(kept), kept.sum(0, keepdim=True)
     moved = torch.where(kept, kept_before[places], total + places - kept_before[places])
     order = torch.zeros_like(places).scatter(0, moved, places)
@@ -174,9 +177,8 @@ def _padding_last(
 
 def _largest(handle: Tensor, ids: Tensor, lengths: Tensor, kept: Tensor, dim: int, site: int) -> Tensor:
     """As in eager, the first of equal rows gets the gradient, and an empty bag gives zeros."""
-    token, bags, count = torch.full((1,), _TOKEN, device="cpu"), lengths.size(0), ids.size(0)
-    offsets, _, _ = check_bags(handle.detach(), token, ids, lengths, None, None, None, bags, 2)
-    rows, _ = _pooled(handle, ids, torch.ones_like(ids), None, _SUM, dim, site)
+    offsets, bags, count = _checked(handle, ids, lengths, None).offsets, lengths.size(0), ids.size(0)
+    rows = _pooled(handle, ids, torch.ones_like(ids), None, _SUM, dim, site)
     bag = segment_of_each(offsets, count)[:, None].expand(-1, dim)
     values = torch.where(kept[:, None], rows.detach(), -torch.inf)
     largest = values.new_full((bags, dim), -torch.inf).scatter_reduce(0, bag, values, "amax")

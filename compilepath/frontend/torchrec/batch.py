@@ -1,6 +1,6 @@
 """TorchRec's `KeyedJaggedTensor` as a tensor-only batch.
 
-Its fields are read directly: the getters cache what they compute on the object, and add a symbol per key.
+Only getters that compute nothing are used: the others cache on the object, and add a symbol per key.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from compilepath._compat import shapes
+from compilepath._compat.torchrec import stride_tensor
 from compilepath._compat.tracing import keep_dynamic, read_outside, untraced, while_tracing
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.keys import KeyOrder
@@ -23,27 +24,36 @@ _REMEMBERED_CARRIERS = 2048
 
 
 def varying_dims(features: Any) -> inputs.Dims:
-    fields = (features._values, features._lengths, features._offsets, features._weights)
+    fields = (features.values(), features.lengths_or_none(), features.offsets_or_none(), features.weights_or_none())
     dims = [(tensor, 0) for tensor in fields if tensor is not None and tensor.dim()]
     inverse = _inverse(features)
     return dims if inverse is None or inverse.dim() != 2 else [*dims, (inverse, 1)]
 
 
 def key_order(features: Any) -> KeyOrder:
-    return KeyOrder.of(features._keys, () if _inverse(features) is None else features._inverse_indices[0])
+    return KeyOrder.of(features.keys(), inverse_keys(features))
+
+
+def inverse_keys(features: Any) -> list[str]:
+    return [] if _inverse(features) is None else features.inverse_indices_or_none()[0]
+
+
+def lengths_of(jagged: Any) -> Tensor:
+    lengths = jagged.lengths_or_none()
+    return jagged.offsets_or_none().diff() if lengths is None else lengths
 
 
 def raw_bags(features: Any, weighted: bool) -> RawBags:
-    lengths = features._lengths if features._lengths is not None else torch.diff(features._offsets)
-    weights = features._weights if weighted else None
+    lengths, weights = lengths_of(features), features.weights_or_none() if weighted else None
     flat = lengths if lengths.dim() == 1 else lengths.reshape(-1)
-    return RawBags(features._values, flat, weights, features._stride_per_key_per_rank, _inverse(features))
+    return RawBags(features.values(), flat, weights, stride_tensor(features), _inverse(features))
 
 
 def _inverse(features: Any) -> Tensor | None:
-    if features._inverse_indices is None:
+    pair = features.inverse_indices_or_none()
+    if pair is None:
         return None
-    inverse = features._inverse_indices[1]
+    inverse = pair[1]
     return None if inverse.dim() == 1 and inverse.numel() == 0 else inverse  # TorchRec's way to say "none"
 
 
@@ -68,9 +78,10 @@ class _Outside:
     def __getitem__(self, key: str) -> Tensor:
         """A tensor whose length is the key's number of bags, to give that number a symbol of its own."""
         features = self._features
-        keys, strides = features._keys, features._stride_per_key_per_rank
+        keys, strides = features.keys(), stride_tensor(features)
         if strides is None:
-            bags = features._lengths.numel() if features._lengths is not None else features._offsets.numel() - 1
+            lengths = features.lengths_or_none()
+            bags = features.offsets_or_none().numel() - 1 if lengths is None else lengths.numel()
             count = bags // max(len(keys), 1)
         else:
             count = int(strides[keys.index(key)].sum()) if key in keys and len(strides) == len(keys) else 0
@@ -84,20 +95,17 @@ def trace_keys(features: Any) -> Tensor:
     """The key token. Call it before reading the batch's tensors: it gives their sizes symbols."""
     while_tracing(_keep_dynamic, features)
     token = read_outside(features, ("_compilepath", "token"))
-    if token is not None:
-        return token
-    inverse_keys = () if _inverse(features) is None else features._inverse_indices[0]
-    return constant_token(tuple(features._keys), tuple(inverse_keys))
+    return constant_token(tuple(features.keys()), tuple(inverse_keys(features))) if token is None else token
 
 
 def trace_bag_count(features: Any, key: str) -> int:
     carrier = read_outside(features, ("_compilepath", (key,)))
     if carrier is not None:
         return carrier.size(0)
-    raw = raw_bags(features, weighted=False)
-    if raw.bags_per_key is None or key not in features._keys:
-        return raw.lengths.size(0) // max(len(features._keys), 1)
-    return read_size(raw.bags_per_key[features._keys.index(key)].sum(), f"bags[{key}]")
+    raw, keys = raw_bags(features, weighted=False), features.keys()
+    if raw.bags_per_key is None or key not in keys:
+        return raw.lengths.size(0) // max(len(keys), 1)
+    return read_size(raw.bags_per_key[keys.index(key)].sum(), f"bags[{key}]")
 
 
 def trace_samples(features: Any, key: str) -> int:

@@ -5,6 +5,7 @@ data come from `read_size`, so that they leave the graph when the model does not
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 
+from compilepath._compat.deferred_jagged import DeferredJaggedTensor, Padded, PerId
+from compilepath._compat.torchrec import KEY_INDICES, stride_tensor
 from compilepath._compat.tracing import while_tracing
 from compilepath.embedding.checks import bag_counts, check_keys
 from compilepath.embedding.ops.jagged import (
@@ -20,17 +23,26 @@ from compilepath.embedding.ops.jagged import (
     copy_of_run,
     exclusive_sums,
     pad_rows,
+    positions_of,
     read_size,
-    segment_of_each,
     view_of_run,
 )
 from compilepath.frontend import shim
-from compilepath.frontend.torchrec.batch import key_order, raw_bags, trace_bag_count, trace_keys, trace_samples
-from compilepath.frontend.traced import Strides, strides_tensor
+from compilepath.frontend.torchrec.batch import (
+    inverse_keys,
+    key_order,
+    lengths_of,
+    raw_bags,
+    trace_bag_count,
+    trace_keys,
+    trace_samples,
+)
+from compilepath.frontend.traced import strides_list, strides_tensor
 
 Original = Callable[..., Any]
 
 _CACHES = ("stride", "stride_per_key", "length_per_key", "offset_per_key", "lengths_offset_per_key", "jt_dict")
+_STRIDES_POSITION = 6  # among the arguments of the constructor
 
 
 def key_bounds(features: Any, longest: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
@@ -38,8 +50,8 @@ def key_bounds(features: Any, longest: Sequence[int] = ()) -> tuple[Tensor, Tens
     token = trace_keys(features)
     while_tracing(_refuse_bad_sizes, features)
     ids, lengths, weights, bags_per_key, _ = raw_bags(features, weighted=True)
-    weights = None if weights is None else weights.detach()
-    return check_key_bounds(token, ids.detach(), lengths, weights, bags_per_key, len(features._keys), list(longest))[:2]
+    weights, keys = None if weights is None else weights.detach(), len(features.keys())
+    return check_key_bounds(token, ids.detach(), lengths, weights, bags_per_key, keys, list(longest))[:2]
 
 
 def _refuse_bad_sizes(features: Any) -> None:
@@ -52,91 +64,115 @@ def select_keys(features: Any, indices: Sequence[int]) -> KeyedJaggedTensor:
     """As `permute`. A mere reordering needs no new symbol, and any other choice one for its total."""
     first_bags, offsets = key_bounds(features)
     ids, lengths, weights, bags_per_key, _ = raw_bags(features, weighted=True)
-    keys, everything = [features._keys[index] for index in indices], list(range(len(features._keys)))
+    keys, everything = [features.keys()[index] for index in indices], list(range(len(features.keys())))
     if list(indices) != everything:
         chosen = torch.tensor(indices, dtype=torch.int64, device=ids.device)
         reorders, name = sorted(indices) == everything, _name(keys)
-        at = _positions(offsets[first_bags], chosen, ids.size(0) if reorders else None, f"ids[{name}]")
+        at = positions_of(offsets[first_bags], chosen, ids.size(0) if reorders else None, f"ids[{name}]")
         ids, weights = ids[at], None if weights is None else weights[at]
         if bags_per_key is None:
             bags: int | None = len(keys) * _stride(None, features)
         else:
             bags, bags_per_key = lengths.size(0) if reorders else None, bags_per_key[list(indices)]
-        lengths = lengths[_positions(first_bags, chosen, bags, f"bags[{name}]")]
+        lengths = lengths[positions_of(first_bags, chosen, bags, f"bags[{name}]")]
     return KeyedJaggedTensor(keys, ids, weights, lengths, stride_per_key_per_rank=bags_per_key)
-
-
-def _positions(bounds: Tensor, chosen: Tensor, total: int | None, name: str) -> Tensor:
-    """Where the elements of the chosen segments are."""
-    new_bounds = exclusive_sums(bounds.diff()[chosen])
-    total = read_size(new_bounds[-1], name) if total is None else total
-    shifts = torch.cat([bounds[chosen] - new_bounds[:-1], bounds[:1]])  # never empty
-    return torch.arange(total, device=bounds.device) + shifts[segment_of_each(new_bounds, total)]
 
 
 def _name(keys: Sequence[str]) -> str:
     return ",".join(keys) if len(keys) <= 2 else f"{keys[0]}..{keys[-1]}"
 
 
-class _Cuts:
-    """What all slices of one batch share, so that each adds little to the trace."""
+def jagged_tensor(per_id: PerId, lengths: Callable[[], Tensor], padded: Padded | None = None) -> JaggedTensor:
+    """One feature. If the model never reads it, the compiler removes it later, and export never traces it."""
+    if shim.is_exporting():
+        return DeferredJaggedTensor(per_id, lengths, padded)
+    values, weights = per_id()
+    return JaggedTensor(values, weights, lengths())
+
+
+class Cuts:
+    """Cuts runs of keys out of one batch. They share what they can, so that each adds little to the trace."""
 
     def __init__(self, features: Any) -> None:
-        self.features = features
+        self.features, self.keys = features, features.keys()
         self.first_bags, offsets = key_bounds(features)
         self.first_ids = offsets[self.first_bags]
         self.counts = self.first_ids.diff()
         self.raw = raw_bags(features, weighted=True)
         self.stride = _stride(None, features) if self.raw.bags_per_key is None else None
 
-    def slice(self, begin: int, end: int) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The ids, weights and lengths of a run of keys."""
-        ids, lengths, weights, _, _ = self.raw
-        keys, first_ids = self.features._keys, self.first_ids
-        name, single = _name(keys[begin:end]), end - begin == 1
-        start = 0 if begin == 0 else read_size(first_ids[begin], f"start[{name}]")
-        count = read_size(self.counts[begin] if single else first_ids[end] - first_ids[begin], f"ids[{name}]")
+    def id_count(self, begin: int, end: int) -> int:
+        count = self.counts[begin] if end - begin == 1 else self.first_ids[end] - self.first_ids[begin]
+        return read_size(count, f"ids[{_name(self.keys[begin:end])}]")
+
+    def ids_and_weights(self, begin: int, end: int) -> tuple[Tensor, Tensor | None]:
+        start = 0 if begin == 0 else read_size(self.first_ids[begin], f"start[{_name(self.keys[begin:end])}]")
+        count, weights = self.id_count(begin, end), self.raw.weights
+        return view_of_run(self.raw.ids, start, count), None if weights is None else view_of_run(weights, start, count)
+
+    def lengths(self, begin: int, end: int) -> Tensor:
         if self.stride is not None:
-            bags = self.stride if single else (end - begin) * self.stride
-        elif single:
-            bags = trace_bag_count(self.features, keys[begin])
+            bags = self.stride if end - begin == 1 else (end - begin) * self.stride
+        elif end - begin == 1:
+            bags = trace_bag_count(self.features, self.keys[begin])
         else:
-            bags = read_size(self.first_bags[end] - self.first_bags[begin], f"bags[{name}]")
-        own_weights = None if weights is None else view_of_run(weights, start, count)
-        return view_of_run(ids, start, count), own_weights, copy_of_run(lengths, self.first_bags, begin, bags)
+            bags = read_size(self.first_bags[end] - self.first_bags[begin], f"bags[{_name(self.keys[begin:end])}]")
+        return copy_of_run(self.raw.lengths, self.first_bags, begin, bags)
 
-
-def _first_ids(features: Any) -> Tensor:
-    first_bags, offsets = key_bounds(features)
-    return offsets[first_bags]
+    def feature(self, index: int) -> JaggedTensor:
+        return jagged_tensor(partial(self.ids_and_weights, index, index + 1), partial(self.lengths, index, index + 1))
 
 
 def _getitem(original: Original, features: Any, key: str) -> JaggedTensor:
-    index = _key_indices(original, features)[key]
-    return JaggedTensor(*_Cuts(features).slice(index, index + 1))
+    return Cuts(features).feature(_key_indices(original, features)[key])
 
 
 def _to_dict(original: Original, features: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-    cuts = _Cuts(features)
-    return {key: JaggedTensor(*cuts.slice(index, index + 1)) for index, key in enumerate(features._keys)}
+    cuts = Cuts(features)
+    by_key = {key: cuts.feature(index) for index, key in enumerate(cuts.keys)}
+    if shim.is_exporting():  # the batch is the trace's own, so it can keep the dict as in eager
+        by_key, _ = vars(features).setdefault("compilepath_dicts", (by_key, dict(by_key)))
+    return by_key
+
+
+def has_edited_dict(features: Any) -> bool:
+    """TorchRec's collections read the cached `to_dict()`, so they see entries that the model replaced in it."""
+    now, built = getattr(features, "compilepath_dicts", ({}, {}))
+    return now != built
+
+
+def _from_jt_dict(original: Original, jt_dict: dict[str, Any]) -> KeyedJaggedTensor:
+    """The original compares the features' sizes, which export cannot do with sizes that depend on data."""
+    ids, lengths = [each.values() for each in jt_dict.values()], [each.lengths() for each in jt_dict.values()]
+    weights = [each.weights() for each in jt_dict.values() if each.weights_or_none() is not None]
+    if 0 < len(weights) < len(ids):
+        raise ValueError("cannot join features of which only some have weights")
+    strides = [[each.size(0)] for each in lengths]
+    return KeyedJaggedTensor(
+        list(jt_dict),
+        torch.cat(ids),
+        torch.cat(weights) if weights else None,
+        torch.cat(lengths),
+        stride_per_key_per_rank=None if len(set(map(str, strides))) == 1 else strides,
+    )
 
 
 def _split(original: Original, features: Any, segments: list[int]) -> list[KeyedJaggedTensor]:
-    cuts, strides, parts, begin = _Cuts(features), features._stride_per_key_per_rank, [], 0
+    cuts, strides, parts, begin = Cuts(features), stride_tensor(features), [], 0
     for count in segments:
         end = begin + count
-        if count == len(features._keys):
+        if count == len(cuts.keys):
             parts.append(features)
         else:
             own = None if strides is None else strides[begin:end]
-            tensors = cuts.slice(begin, end)
-            parts.append(KeyedJaggedTensor(features._keys[begin:end], *tensors, stride_per_key_per_rank=own))
+            tensors = (*cuts.ids_and_weights(begin, end), cuts.lengths(begin, end))
+            parts.append(KeyedJaggedTensor(cuts.keys[begin:end], *tensors, stride_per_key_per_rank=own))
         begin = end
     return parts
 
 
 def _permute(original: Original, features: Any, indices: list[int], indices_tensor: Any = None) -> KeyedJaggedTensor:
-    positions = range(len(features._keys))
+    positions = range(len(features.keys()))
     return select_keys(features, [positions[index] for index in indices])
 
 
@@ -148,47 +184,45 @@ def _concat(original: Original, kjt_list: list[Any]) -> KeyedJaggedTensor:
     if not parts or any((column[0] is None) != (part is None) for column in columns for part in column):
         return original(kjt_list)  # for its error
     if parts[0].bags_per_key is None:
-        strides = [_stride(None, features) for features in kjt_list if features._keys]
+        strides = [_stride(None, features) for features in kjt_list if features.keys()]
         assert all(stride == strides[0] for stride in strides), "strides must be consistent for all KJTs"
     ids, lengths, weights, bags_per_key, inverse = [None if each[0] is None else torch.cat(each) for each in columns]
-    inverse_keys = [key for each in kjt_list if inverse is not None for key in each._inverse_indices[0]]
+    expanded = [key for features in kjt_list for key in inverse_keys(features)]
     return KeyedJaggedTensor(
-        [key for features in kjt_list for key in features._keys],
+        [key for features in kjt_list for key in features.keys()],  # noqa: SIM118
         ids,
         weights,
         lengths,
         stride_per_key_per_rank=bags_per_key,
-        inverse_indices=None if inverse is None else (inverse_keys, inverse),
+        inverse_indices=None if inverse is None else (expanded, inverse),
     )
 
 
-def _lengths(original: Original | None, jagged: Any) -> Tensor:
-    return jagged._lengths if jagged._lengths is not None else jagged._offsets.diff()
-
-
 def _offsets(original: Original, jagged: Any) -> Tensor:
-    return jagged._offsets if jagged._lengths is None else exclusive_sums(jagged._lengths).to(jagged._lengths.dtype)
+    lengths = jagged.lengths_or_none()
+    return jagged.offsets_or_none() if lengths is None else exclusive_sums(lengths).to(lengths.dtype)
 
 
 def _key_indices(original: Original, features: Any) -> dict[str, int]:
-    return {key: index for index, key in enumerate(features._keys)}
+    return {key: index for index, key in enumerate(features.keys())}
 
 
 def _stride(original: Original | None, features: Any) -> int:
-    if not features._keys:
+    if not features.keys():
         return 0
-    strides = features._stride_per_key_per_rank
+    strides = stride_tensor(features)
     if strides is None:
-        return trace_bag_count(features, features._keys[0])
-    if features._inverse_indices is None:
+        return trace_bag_count(features, features.keys()[0])
+    if features.inverse_indices_or_none() is None:
         return read_size(strides.sum(1).max(), "stride")
-    return trace_samples(features, features._keys[0])
+    return trace_samples(features, features.keys()[0])
 
 
 def _stride_per_key(original: Original, features: Any) -> list[int]:
-    if features._stride_per_key_per_rank is None:
-        return [_stride(None, features)] * len(features._keys)
-    return [trace_bag_count(features, key) for key in features._keys]
+    keys = features.keys()
+    if stride_tensor(features) is None:
+        return [_stride(None, features)] * len(keys)
+    return [trace_bag_count(features, key) for key in keys]
 
 
 def _lengths_offset_per_key(original: Original, features: Any) -> list[int]:
@@ -196,67 +230,61 @@ def _lengths_offset_per_key(original: Original, features: Any) -> list[int]:
 
 
 def _length_per_key(original: Original, features: Any) -> list[int]:
-    counts = _first_ids(features).diff()
-    return [read_size(counts[index], f"ids[{key}]") for index, key in enumerate(features._keys)]
+    cuts = Cuts(features)
+    return [cuts.id_count(index, index + 1) for index in range(len(cuts.keys))]
 
 
 def _offset_per_key(original: Original, features: Any) -> list[int]:
-    ends = _first_ids(features)[1:]
-    return [0, *(read_size(ends[index], f"end[{key}]") for index, key in enumerate(features._keys))]
+    first_ids = Cuts(features).first_ids
+    return [0, *(read_size(first_ids[index + 1], f"end[{key}]") for index, key in enumerate(features.keys()))]
 
 
 def _stride_per_key_per_rank(original: Original, features: Any) -> list[list[int]]:
-    tensor = features._stride_per_key_per_rank
-    if tensor is None:
-        return []
-    ranks = range(tensor.size(1))
-    strides = Strides(
-        [[read_size(tensor[index, rank], f"bags[{key}]") for rank in ranks] for index, key in enumerate(features._keys)]
-    )
-    strides.tensor = tensor
-    return strides
+    tensor = stride_tensor(features)
+    return [] if tensor is None else strides_list(tensor, features.keys())
 
 
 def _init(original: Original, features: Any, *args: Any, **kwargs: Any) -> None:
     kwargs = {name: value for name, value in kwargs.items() if name not in _CACHES}
-    strides = kwargs.get("stride_per_key_per_rank")
-    if isinstance(strides, list):
-        kwargs["stride_per_key_per_rank"] = strides_tensor(strides)
+    if isinstance(kwargs.get("stride_per_key_per_rank"), list):
+        kwargs["stride_per_key_per_rank"] = strides_tensor(kwargs["stride_per_key_per_rank"])
+    elif len(args) > _STRIDES_POSITION and isinstance(args[_STRIDES_POSITION], list):
+        args = (*args[:_STRIDES_POSITION], strides_tensor(args[_STRIDES_POSITION]), *args[_STRIDES_POSITION + 1 :])
     original(features, *args, **kwargs)
 
 
+def padded_length(lengths: Tensor, desired_length: int | None) -> int:
+    return read_size(lengths.max(), "longest") if desired_length is None else desired_length
+
+
 def _padded(jagged: Any, tensor: Tensor, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
-    lengths = _lengths(None, jagged)
-    if jagged._lengths is None:
-        tensor = tensor[
-            (jagged._offsets[0] + torch.arange(tensor.size(0), device=tensor.device)).clamp(max=tensor.size(0) - 1)
-        ]
-    width = read_size(lengths.max(), "longest") if desired_length is None else desired_length
-    return pad_rows(tensor, lengths, width, float(padding_value))
+    lengths, count = lengths_of(jagged), tensor.size(0)
+    if jagged.lengths_or_none() is None:
+        tensor = tensor[(jagged.offsets_or_none()[0] + torch.arange(count, device=tensor.device)).clamp(max=count - 1)]
+    return pad_rows(tensor, lengths, padded_length(lengths, desired_length), float(padding_value))
 
 
 def _to_padded_dense(original: Original, jagged: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _padded(jagged, jagged._values, *args, **kwargs)
+    return _padded(jagged, jagged.values(), *args, **kwargs)
 
 
 def _to_padded_dense_weights(original: Original, jagged: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    return None if jagged._weights is None else _padded(jagged, jagged._weights, *args, **kwargs)
-
-
-def _module_to_dict(original: Original, module: Any, keyed_jagged_tensor: Any) -> dict[str, JaggedTensor]:
-    return keyed_jagged_tensor.to_dict()
+    weights = jagged.weights_or_none()
+    return None if weights is None else _padded(jagged, weights, *args, **kwargs)
 
 
 def install() -> None:
-    shim.redirect(ComputeKJTToJTDict, "forward", _module_to_dict)
-    keyed = (
-        *(_init, _getitem, _to_dict, _split, _permute, _concat, _lengths, _offsets, _key_indices, _stride),
-        *(_stride_per_key, _stride_per_key_per_rank, _length_per_key, _offset_per_key, _lengths_offset_per_key),
-    )
-    names = {"_init": "__init__", "_getitem": "__getitem__", "_key_indices": "_key_indices"}
-    for cls, methods in (
-        (KeyedJaggedTensor, keyed),
-        (JaggedTensor, (_lengths, _offsets, _to_padded_dense, _to_padded_dense_weights)),
-    ):
-        for method in methods:
-            shim.redirect(cls, names.get(method.__name__, method.__name__[1:]), method)  # type: ignore[arg-type]
+    shim.redirect(ComputeKJTToJTDict, "forward", lambda _, module, keyed_jagged_tensor: keyed_jagged_tensor.to_dict())
+    for cls in (KeyedJaggedTensor, JaggedTensor):
+        shim.redirect(cls, "lengths", lambda _, jagged: lengths_of(jagged))
+        shim.redirect(cls, "offsets", _offsets)
+    for method in (_to_padded_dense, _to_padded_dense_weights):
+        shim.redirect(JaggedTensor, method.__name__[1:], method)
+    sizes = (_stride, _stride_per_key, _stride_per_key_per_rank, _length_per_key, _offset_per_key)
+    for keyed in (_to_dict, _split, _permute, _concat, _lengths_offset_per_key, *sizes):
+        shim.redirect(KeyedJaggedTensor, keyed.__name__[1:], keyed)
+    shim.redirect(KeyedJaggedTensor, "__init__", _init)
+    shim.redirect(KeyedJaggedTensor, "__getitem__", _getitem)
+    shim.redirect(KeyedJaggedTensor, KEY_INDICES, _key_indices)
+    shim.redirect(KeyedJaggedTensor, "sync", lambda _, features: features)
+    shim.redirect(KeyedJaggedTensor, "from_jt_dict", _from_jt_dict, when=lambda _: shim.is_exporting())

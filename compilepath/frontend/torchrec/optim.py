@@ -11,6 +11,7 @@ from torchrec.distributed.composable.table_batched_embedding_slice import TableB
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.fused import EmptyFusedOptimizer
 
+from compilepath._compat.torchrec import placeholder_arguments, placeholder_parameters, wrapped_optimizer
 from compilepath.optim import rules, slots
 
 # FBGEMM's defaults, which is what a placeholder means once TorchRec has sharded its table.
@@ -37,12 +38,12 @@ def _set_up(placeholder: Any) -> None:
     """A placeholder only records its arguments. This gives it groups and a state dict, as other optimizers have."""
     if "param_groups" in vars(placeholder):
         return
-    given = dict(placeholder._kwargs)
+    given = dict(placeholder_arguments(placeholder))
     if "learning_rate" in given:
         given["lr"] = given.pop("learning_rate")
     betas = given.get("betas", _PLACEHOLDER_DEFAULTS["betas"])
     given["betas"] = (given.pop("beta1", betas[0]), given.pop("beta2", betas[1]))
-    Optimizer.__init__(placeholder, placeholder._params, {**_PLACEHOLDER_DEFAULTS, **given})
+    Optimizer.__init__(placeholder, placeholder_parameters(placeholder), {**_PLACEHOLDER_DEFAULTS, **given})
 
 
 def _unless_fbgemm_only(rule: rules.Rule) -> Any:
@@ -65,6 +66,6 @@ def install() -> None:
     for placeholder, rule in ((optim.SGD, rules.SGD()), (optim.Adagrad, rules.Adagrad()), (optim.Adam, FusedAdam())):
         rules.RULES[placeholder] = _unless_fbgemm_only(rule)
         slots.PLACEHOLDERS[placeholder] = _set_up
-    slots.CONTAINERS[optim.KeyedOptimizerWrapper] = lambda wrapper: [wrapper._optimizer]
-    slots.CONTAINERS[optim.OptimizerWrapper] = lambda wrapper: [wrapper._optimizer]
+    slots.CONTAINERS[optim.KeyedOptimizerWrapper] = lambda wrapper: [wrapped_optimizer(wrapper)]
+    slots.CONTAINERS[optim.OptimizerWrapper] = lambda wrapper: [wrapped_optimizer(wrapper)]
     slots.CONTAINERS[optim.CombinedOptimizer] = lambda combined: [each for _, each in combined.optimizers]

@@ -9,6 +9,7 @@ from torchrec import KeyedJaggedTensor
 from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
+from compilepath._compat import torchrec as private
 from compilepath._compat.modules import hooks_of
 from compilepath.embedding.ops.jagged import segment_of_each
 from compilepath.frontend import shim
@@ -17,8 +18,9 @@ from compilepath.frontend.torchrec.jagged import key_bounds
 
 
 def _with_position_weights(features: Any, weights_of: Mapping[str, Tensor]) -> KeyedJaggedTensor:
-    present = [weights_of[key] for key in features._keys if key in weights_of]
-    longest = [weights_of[key].size(0) if key in weights_of else -1 for key in features._keys]
+    keys = features.keys()
+    present = [weights_of[key] for key in keys if key in weights_of]
+    longest = [weights_of[key].size(0) if key in weights_of else -1 for key in keys]
     first_bags, offsets = key_bounds(features, longest)
     ids, lengths, _, bags_per_key, _ = raw_bags(features, weighted=False)
     # The first weight is the 1 of every key that has none of its own.
@@ -27,17 +29,16 @@ def _with_position_weights(features: Any, weights_of: Mapping[str, Tensor]) -> K
     for size in longest:
         firsts.append(total if size >= 0 else 0)
         total += max(size, 0)
-    bag = segment_of_each(offsets, ids.size(0))
-    first = torch.tensor(firsts, device=ids.device)[segment_of_each(first_bags, lengths.size(0))[bag]]
-    position = torch.arange(ids.size(0), device=ids.device) - offsets[bag]
+    first = torch.tensor(firsts, device=ids.device)[segment_of_each(offsets[first_bags], ids.size(0))]
+    position = torch.arange(ids.size(0), device=ids.device) - offsets[segment_of_each(offsets, ids.size(0))]
     weights = every_weight[torch.where(first > 0, first + position, 0).clamp(max=total - 1)]  # if the check failed
     return KeyedJaggedTensor(
-        features._keys,
+        keys,
         ids,
         weights,
         lengths,
         stride_per_key_per_rank=bags_per_key,
-        inverse_indices=features._inverse_indices,
+        inverse_indices=features.inverse_indices_or_none(),
     )
 
 
@@ -46,12 +47,11 @@ def _collection_forward(original: Callable[..., Any], module: Any, features: Any
 
 
 def _counts_positions(processor: Any) -> bool:
-    """Otherwise a pipeline has put the positions in the batch's weights."""
-    return not getattr(processor, "_pre_processed", False)
+    return not private.is_pre_processed(processor)
 
 
 def _has_plain_processors(module: Any) -> bool:
-    processors = module._feature_processors
+    processors = private.feature_processors(module)
     return isinstance(processors, nn.ModuleDict) and all(
         type(each) is PositionWeightedModule and _counts_positions(each) and not any(hooks_of(each))
         for each in processors.values()
@@ -59,8 +59,8 @@ def _has_plain_processors(module: Any) -> bool:
 
 
 def _processed_forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
-    weights_of = {key: processor.position_weight for key, processor in module._feature_processors.items()}
-    return module._embedding_bag_collection(_with_position_weights(features, weights_of))
+    weights_of = {key: processor.position_weight for key, processor in private.feature_processors(module).items()}
+    return private.processed_collection(module)(_with_position_weights(features, weights_of))
 
 
 def install() -> None:

@@ -1,38 +1,25 @@
-"""`KeyedTensor.regroup` and `KTRegroupAsDict` as slices, which Inductor fuses into whatever reads them."""
+"""`KeyedTensor.regroup` and `KTRegroupAsDict`."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torchrec import KeyedTensor
 from torchrec.modules.regroup import KTRegroupAsDict
 
+from compilepath._compat.torchrec import regroup_groups, regroup_names
 from compilepath.frontend import shim
+from compilepath.frontend.columns import regroup
 
 
 def _regroup(original: Callable[..., Any], keyed_tensors: list[Any], groups: list[list[str]]) -> list[Tensor]:
-    spans = {}
-    for source, keyed in enumerate(keyed_tensors):
-        start = 0
-        for key, length in zip(keyed.keys(), keyed.length_per_key()):
-            spans[key] = (source, start, start + length)
-            start += length
-    dim, results = keyed_tensors[0].key_dim(), []
-    for group in groups:
-        runs: list[tuple[int, int, int]] = []
-        for key in group:
-            source, start, end = spans[key]
-            if runs and runs[-1][0] == source and runs[-1][2] == start:
-                start = runs.pop()[1]
-            runs.append((source, start, end))
-        slices = [keyed_tensors[source].values().narrow(dim, start, end - start) for source, start, end in runs]
-        results.append(torch.cat(slices, dim))
-    return results
+    keys, sizes = [each.keys() for each in keyed_tensors], [each.length_per_key() for each in keyed_tensors]
+    return regroup([each.values() for each in keyed_tensors], keys, sizes, groups, keyed_tensors[0].key_dim())
 
 
 def _forward(original: Callable[..., Any], module: Any, keyed_tensors: list[Any]) -> dict[str, Tensor]:
-    return dict(zip(module._keys, module.embedding_cast(_regroup(original, keyed_tensors, module._groups))))
+    groups = _regroup(original, keyed_tensors, regroup_groups(module))
+    return dict(zip(regroup_names(module), module.embedding_cast(groups)))
 
 
 def install() -> None:

@@ -1,18 +1,20 @@
 """TorchRec's `EmbeddingCollection`. Each feature is looked up on its own, so an unread one drops out of the graph."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
+from torch import Tensor
+from torchrec import EmbeddingCollection
 
-from compilepath._compat.tracing import fresh_number
 from compilepath.embedding.ops.jagged import copy_of_run, read_size
-from compilepath.embedding.ops.sequences import sequence_lengths, sequence_rows
-from compilepath.frontend import shim
-from compilepath.frontend.module_lookup import Lookups
-from compilepath.frontend.torchrec.bags import NOT_JAGGED, CollectionLookup, checked_bags
+from compilepath.embedding.ops.sequences import padded_sequence, sequence_lengths, sequence_rows
+from compilepath.frontend.module_lookup import adapt
+from compilepath.frontend.shim import is_exporting
+from compilepath.frontend.torchrec.bags import CollectionLookup, checked_batch, obstacle_to
 from compilepath.frontend.torchrec.batch import raw_bags, trace_bag_count
-from compilepath.frontend.traced import run_eagerly, spec_of
+from compilepath.frontend.torchrec.jagged import jagged_tensor, padded_length
+from compilepath.frontend.traced import new_site, run_eagerly, spec_of
 
 
 class SequenceLookup(CollectionLookup):
@@ -25,24 +27,39 @@ class SequenceLookup(CollectionLookup):
 
 def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
     spec = spec_of(module)
-    if spec.obstacle or not isinstance(features, KeyedJaggedTensor):
-        return run_eagerly(spec.obstacle or NOT_JAGGED, original, module, features)
-    handle, (ids, offsets, extents, _, inverse), samples = checked_bags(module, spec, features)
-    raw = raw_bags(features, weighted=False)
+    if obstacle := obstacle_to(spec, features):
+        return run_eagerly(obstacle, original, module, features)
+    handle, (ids, offsets, extents, _, inverse), samples = checked_batch(module, spec, features)
+    raw, need_indices = raw_bags(features, weighted=False), module.need_indices()
+    # Training refuses inverse indices that would change anything. Export, like eager, ignores them.
+    bag_per_sample = raw.bags_per_key is None or (inverse is not None and not is_exporting())
     firsts = offsets[extents[:, 0]]
     counts = offsets[extents[:, 0] + extents[:, 1]] - firsts
-    names = [name for of_table in module._embedding_names_by_table for name in of_table]
-    sequences = {}
-    for index, (name, (key, dim)) in enumerate(zip(names, spec.details)):
-        bags = samples if raw.bags_per_key is None or inverse is not None else trace_bag_count(features, key)
+
+    def bags(key: str) -> int:
+        return samples if bag_per_sample else trace_bag_count(features, key)
+
+    def rows_and_ids(index: int, key: str, dim: int) -> tuple[Tensor, Tensor | None]:
         count = read_size(counts[index], f"ids[{key}]")
-        rows = sequence_rows(handle, ids, offsets, extents, index, dim, fresh_number(), count)
-        indices = copy_of_run(ids, firsts, index, count) if module._need_indices else None
-        lengths = sequence_lengths(offsets, extents, index, bags).to(raw.lengths.dtype)
-        sequences[name] = JaggedTensor(values=rows, lengths=lengths, weights=indices)
-    return sequences
+        rows = sequence_rows(handle, ids, offsets, extents, index, dim, new_site(), count)
+        return rows, copy_of_run(ids, firsts, index, count) if need_indices else None
+
+    def lengths(index: int, key: str) -> Tensor:
+        return sequence_lengths(offsets, extents, index, bags(key)).to(raw.lengths.dtype)
+
+    def padded(index: int, key: str, dim: int, desired_length: int | None, padding: float) -> Tensor:
+        own = lengths(index, key)
+        length = padded_length(own, desired_length)
+        return padded_sequence(handle, ids, offsets, extents, index, dim, new_site(), own.size(0), length, padding)
+
+    names = [name for of_table in module.embedding_names_by_table() for name in of_table]
+    return {
+        name: jagged_tensor(
+            partial(rows_and_ids, index, key, dim), partial(lengths, index, key), partial(padded, index, key, dim)
+        )
+        for index, (name, (key, dim)) in enumerate(zip(names, spec.details))
+    }
 
 
 def install() -> None:
-    shim.expose(EmbeddingCollection, lambda module: Lookups.of(module, SequenceLookup))
-    shim.redirect(EmbeddingCollection, "forward", _forward)
+    adapt(EmbeddingCollection, SequenceLookup, _forward)

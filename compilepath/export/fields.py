@@ -1,5 +1,7 @@
 """How one argument of a model maps to flat tensors."""
 
+import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +46,11 @@ class Form(Protocol):
 
     def rebuild(self, tensors: Iterator[Tensor]) -> Any:
         """The argument, inside a trace."""
+
+
+def torchrec_types() -> Any:
+    """Our module for them, or None if TorchRec has not been imported: a model then cannot use it."""
+    return sys.modules.get("torchrec") and importlib.import_module("compilepath.export.torchrec")
 
 
 def is_integer(dtype: torch.dtype) -> bool:
