@@ -23,7 +23,9 @@ def once(name: str, apply: Callable[[], object], why: str) -> None:
 
 def patch(owner: type, name: str, replacement: Any, why: str) -> None:
     """Sets an attribute of a foreign class for good."""
-    once(f"{owner.__module__}.{owner.__qualname__}.{name}", lambda: setattr(owner, name, replacement), why)
+    with lock:  # not `once`: a class that is defined again, as in a notebook, has the same name
+        setattr(owner, name, replacement)
+        APPLIED[f"{owner.__module__}.{owner.__qualname__}.{name}"] = why
 
 
 @contextmanager
