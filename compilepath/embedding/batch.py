@@ -10,9 +10,9 @@ class RawBags(NamedTuple):
 
     ids: Tensor
     lengths: Tensor  # per bag, key after key
-    weights: Tensor | None
-    bags_per_key: Tensor | None  # [keys, ranks]; None when every key has as many
-    inverse: Tensor | None  # [inverse keys, samples]
+    weights: Tensor | None = None
+    bags_per_key: Tensor | None = None  # [keys, ranks]; None when every key has as many
+    inverse: Tensor | None = None  # [inverse keys, samples]
 
 
 class Bags(NamedTuple):

@@ -1,7 +1,10 @@
 """All that an adapter needs, in one import. See docs/adapters.md."""
 
-__all__ = [
-    *("ModuleLookup", "Unfusable", "adapt", "parameters_of", "read_weight"),
-    *("Feature", "Layout", "TableSet", "TableSpec"),
-    *("RawBags", "checked_bags", "constant_token", "handle_of", "pooled", "read_size", "run_eagerly", "spec_of"),
-]
+# ruff: noqa: F401
+from compilepath._compat.modules import parameters_of
+from compilepath.embedding.batch import RawBags
+from compilepath.embedding.ops.jagged import read_size
+from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.tables import TableSet
+from compilepath.frontend.module_lookup import ModuleLookup, Unfusable, adapt, read_weight
+from compilepath.frontend.traced import checked_bags, constant_token, handle_of, pooled, run_eagerly, spec_of

@@ -17,6 +17,8 @@ from without_inductor import EVERY_ENTRY, UNDER_INDUCTOR
 
 import compilepath
 from compilepath import frontend
+from compilepath._compat import patches
+from compilepath._compat import torchrec as private_torchrec
 from compilepath.frontend.shim import REDIRECTED
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -68,7 +70,6 @@ def test_the_example_adapter(tmp_path, monkeypatch):
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "adapters.md").read_text(), re.DOTALL)))
     monkeypatch.syspath_prepend(tmp_path)
     example = importlib.import_module("looped")
-    example.install()
 
     def read(tables, batch):
         return [tables(batch.features.values(), batch.features.lengths())]
@@ -76,3 +77,20 @@ def test_the_example_adapter(tmp_path, monkeypatch):
     monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
     Pair(lambda: Reading(read, example.LoopedBags(40, 4)), adagrad).train(batches())
     assert graphs_compiled() == 1
+    tables, batch = example.LoopedBags(40, 4), (torch.tensor([7, 39, 0]), torch.tensor([1, 0, 2]))
+    program = compilepath.export(tables, (torch.arange(9), torch.tensor([2, 3, 0, 4]))).program
+    torch.testing.assert_close(program.module()(*batch), tables(*batch))
+
+
+def test_every_patched_class_is_listed():
+    frontend.install()
+    patched = {name.split(".")[-2] for name in patches.APPLIED if name.startswith(("torchrec.", "fbgemm_gpu."))}
+    page = (DOCS / "adapters.md").read_text()
+    assert patched and [name for name in patched if f"`{name}`" not in page] == []
+
+
+def test_a_private_attribute_that_has_gone_is_named(monkeypatch):
+    monkeypatch.setattr(private_torchrec, "_unprobed", [])
+    private_torchrec.private("torchrec:KeyedJaggedTensor", "_gone")
+    with pytest.raises(ImportError, match=r"KeyedJaggedTensor\._gone"):
+        private_torchrec.probe()

@@ -48,7 +48,7 @@ def _forward(
     if clamps:
         ids, offsets = clamp_bags(handle.detach(), ids, offsets, strides)
     bags, token = offsets.size(0) - 1, traced.constant_token(traced.numbered_keys(spec.features))
-    raw = RawBags(ids, offsets.diff(), weights, strides, inverse=None)
+    raw = RawBags(ids, offsets.diff(), weights, strides)
     _, offsets, extents, _, _ = traced.checked_bags(handle, token, raw, 0, spec.features)
 
     if not pooled:

@@ -127,7 +127,7 @@ def _limit_norms(handle: Tensor, ids: Tensor, max_norm: float, norm_type: float)
 
 def _checked(handle: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor | None) -> Bags:
     token = torch.full((1,), _TOKEN, device="cpu")
-    return checked_bags(handle, token, RawBags(ids, lengths, weights, None, None), lengths.size(0), features=2)
+    return checked_bags(handle, token, RawBags(ids, lengths, weights), lengths.size(0), features=2)
 
 
 def _pooled(
