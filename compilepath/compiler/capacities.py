@@ -1,7 +1,7 @@
 """Works out how a whole-step graph's inputs can live in fixed buffers, as replaying it needs."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from compilepath._compat.compiler import was_written
 from compilepath._compat.distributed import COLLECTIVES
 from compilepath.compiler.gradients import Gradients
-from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value
+from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value, with_inputs
 from compilepath.embedding.ops.gather import add_rows, gather_rows
 from compilepath.embedding.ops.lookup import check_bags, hand_over, pool, weight_gradient
 from compilepath.embedding.ops.ranges import check_range
@@ -89,7 +89,7 @@ def find_roles(gradients: Gradients, inputs: Sequence[Any], stationary: set[int]
     graph = gradients.graph.graph
     _skip_aliases_of_inputs(graph)
     results = {*gradients.outputs, *gradients.grads.values()}
-    live = _needed_for([*results, *calls_to(graph, hand_over, *CHECKS), *filter(_has_effect, graph.nodes)])
+    live = with_inputs([*results, *calls_to(graph, hand_over, *CHECKS), *filter(_has_effect, graph.nodes)])
     for node in live:
         _require_recordable(node)
     checks = calls_to(graph, check_bags)
@@ -138,16 +138,6 @@ def _skip_aliases_of_inputs(graph: fx.Graph) -> None:
 
 def _has_effect(node: fx.Node) -> bool:
     return node.op == "call_function" and node.is_impure()
-
-
-def _needed_for(roots: Iterable[Any]) -> set[fx.Node]:
-    needed: set[fx.Node] = set()
-    waiting = [root for root in roots if isinstance(root, fx.Node)]
-    while waiting:
-        if (node := waiting.pop()) not in needed:
-            needed.add(node)
-            waiting += node.all_input_nodes
-    return needed
 
 
 def _require_recordable(node: fx.Node) -> None:

@@ -1,7 +1,7 @@
 """Small helpers for reading and editing graphs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,17 @@ def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any)
     with fake_mode_of(fake_args):
         node.meta["val"] = target(*fake_args, **fake_kwargs)
     return node
+
+
+def with_inputs(roots: Iterable[Any]) -> set[fx.Node]:
+    """These nodes, and all that they are computed from."""
+    needed: set[fx.Node] = set()
+    waiting = [root for root in roots if isinstance(root, fx.Node)]
+    while waiting:
+        if (node := waiting.pop()) not in needed:
+            needed.add(node)
+            waiting += node.all_input_nodes
+    return needed
 
 
 def _frames(node: fx.Node) -> list[tuple[str, str]]:

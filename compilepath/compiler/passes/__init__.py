@@ -2,12 +2,11 @@
 
 from compilepath.compiler.passes.guard_writes import guard_writes
 from compilepath.compiler.passes.jagged_products import hide_jagged_products
-from compilepath.compiler.passes.order_exchanges import order_exchanges
-from compilepath.compiler.passes.order_updates import order_updates
+from compilepath.compiler.passes.ordering import order_input_dists, order_updates
 
 PASSES = (
     hide_jagged_products,
     order_updates,
-    order_exchanges,
+    order_input_dists,
     guard_writes,
 )

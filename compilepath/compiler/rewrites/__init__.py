@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import fx
 
-from compilepath.compiler.rewrites.dead_code import remove_unread_features
+from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
 from compilepath.compiler.rewrites.dense import fuse_layers, fuse_pair_products
 from compilepath.compiler.rewrites.indices import check_indices
-from compilepath.compiler.rewrites.outlines import fill_in_outlines
 from compilepath.compiler.rewrites.padding import look_up_padded
 from compilepath.compiler.rewrites.plain_tables import swap_in_handles
 from compilepath.compiler.rewrites.slices import join_slices

@@ -1,26 +1,32 @@
 """Removes the features that a model never reads, with their symbols."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, fx
 
 from compilepath._compat.compiler import is_assertion, was_written
+from compilepath.compiler.nodes import calls_to, with_inputs
 from compilepath.embedding.ops.jagged import read_size
+from compilepath.embedding.ops.outlines import BODIES
 
 
 def remove_unread_features(graph: fx.Graph) -> None:
     """Ordinary dead-code removal would keep each size for the sake of the assertions about it."""
     nodes = list(graph.nodes)
-    needed = _with_inputs(node for node in nodes if not is_assertion(node) and not _is_pure(node))
+    needed = with_inputs(node for node in nodes if not is_assertion(node) and not _is_pure(node))
     unread = {node for node in nodes if node.target is read_size and node not in needed}
     for node in nodes:
         if not unread.isdisjoint(node.all_input_nodes):
             unread.add(node)
-    needed |= _with_inputs(node for node in nodes if is_assertion(node) and node not in unread)
+    needed |= with_inputs(node for node in nodes if is_assertion(node) and node not in unread)
     for node in reversed(nodes):
         if node not in needed:
             graph.erase_node(node)
+
+
+def fill_in_outlines(graph: fx.Graph) -> None:
+    """Those that are left are read, and become their bodies."""
+    for node in calls_to(graph, *BODIES):
+        node.target = BODIES[node.target]
 
 
 def _is_pure(node: fx.Node) -> bool:
@@ -53,13 +59,3 @@ _SLICING = {
     "new_zeros",
     "view",
 }
-
-
-def _with_inputs(roots: Iterable[fx.Node]) -> set[fx.Node]:
-    found, waiting = set(), list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
