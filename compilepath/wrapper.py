@@ -66,7 +66,7 @@ def compile(
     def apply(target: Any) -> Any:
         if isinstance(target, nn.Module):
             twin = _compile_module(eager_module(target), settings, fullgraph, dynamic)
-            twin._compilepath_entries.call  # noqa: B018 (a model that cannot be compiled is refused now)
+            twin._compilepath_methods.call  # noqa: B018 (a model that cannot be compiled is refused now)
             return twin
         if isinstance(target, type) and issubclass(target, nn.Module):
             target.forward = apply(target.forward)  # type: ignore[method-assign]
@@ -83,12 +83,12 @@ def eager_module(model: Any) -> Any:
     return getattr(model, "_compilepath_eager", model) if hasattr(type(model), "_compilepath_eager") else model
 
 
-def _compile_function(function: Callable[..., Any], entry: CompiledFunction) -> Callable[..., Any]:
+def _compile_function(function: Callable[..., Any], captured: CompiledFunction) -> Callable[..., Any]:
     distributed.install()
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if torch.compiler.is_compiling() else entry(*args, **kwargs)
+        return function(*args, **kwargs) if torch.compiler.is_compiling() else captured(*args, **kwargs)
 
     return compiled
 
@@ -99,12 +99,12 @@ def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynam
     # One dict for both: there is a single set of parameters, hooks and flags, whichever of the two is asked.
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_compilepath_eager", model)
-    object.__setattr__(twin, "_compilepath_entries", _Entries(model, settings, fullgraph, dynamic))
+    object.__setattr__(twin, "_compilepath_methods", _CompiledMethods(model, settings, fullgraph, dynamic))
     return twin
 
 
 @dataclass(eq=False)
-class _Entries:
+class _CompiledMethods:
     """The two ways into a module. Trainers wrap `forward` and store the wrapper, which `call` then goes through."""
 
     model: nn.Module
@@ -125,11 +125,11 @@ class _Entries:
         return distributed.sharded_model(self.model, self.settings.kernels)
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        entry, sharded = (
+        captured, sharded = (
             CompiledFunction(function, ForwardBackend(self.settings), self.fullgraph, self.dynamic),
             self._sharded,
         )
-        return entry if sharded is None else lambda *args, **kwargs: sharded.call(function, entry, args, kwargs)
+        return captured if sharded is None else lambda *args, **kwargs: sharded.call(function, captured, args, kwargs)
 
 
 @functools.cache
@@ -140,23 +140,23 @@ def _twin_class(base: Any) -> type:
         model = eager_module(self)
         if model is self or torch.compiler.is_compiling():
             return base.__call__(self, *args, **kwargs) if model is self else model(*args, **kwargs)
-        return self._compilepath_entries.call(*args, **kwargs)
+        return self._compilepath_methods.call(*args, **kwargs)
 
     @functools.wraps(base.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         model = eager_module(self)
         if model is self or torch.compiler.is_compiling():
             return base.forward(model, *args, **kwargs)
-        return self._compilepath_entries.forward(*args, **kwargs)
+        return self._compilepath_methods.forward(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         if eager_module(self) is self:
             return object.__new__, (base,), vars(self)
-        entries = self._compilepath_entries
-        return _compile_module, (entries.model, entries.settings, entries.fullgraph, entries.dynamic)
+        methods = self._compilepath_methods
+        return _compile_module, (methods.model, methods.settings, methods.fullgraph, methods.dynamic)
 
     namespace = {
-        "__slots__": ("_compilepath_eager", "_compilepath_entries"),
+        "__slots__": ("_compilepath_eager", "_compilepath_methods"),
         "__call__": call,
         "forward": forward,
         "__reduce_ex__": reduce,

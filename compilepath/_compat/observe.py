@@ -21,7 +21,7 @@ from compilepath._compat.probe import require
 Stack = Sequence[FrameSummary]
 
 
-class Refusal(NamedTuple):
+class GraphBreak(NamedTuple):
     """Code that Dynamo could not put in a graph."""
 
     kind: str
@@ -41,7 +41,7 @@ class Compilation(NamedTuple):
 
 @dataclass
 class Events:
-    refusals: list[Refusal] = field(default_factory=list)
+    breaks: list[GraphBreak] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
 
 
@@ -63,7 +63,7 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
         try:
             result = original(code, *args, **kwargs)
         except NOT_ONE_GRAPH as error:
-            events.refusals.append(_refusal(error))
+            events.breaks.append(_graph_break(error))
             raise
         own_ids.add(str(kwargs["compile_id"]))
         if result.guarded_code is not None:
@@ -76,7 +76,7 @@ def observing(locate: Callable[[Stack], str]) -> Iterator[Events]:
         return reasons
 
     def log_break(original: Any, *args: Any, **kwargs: Any) -> Any:
-        events.refusals += [_refusal(each) for each in (*args, *kwargs.values()) if isinstance(each, Exception)]
+        events.breaks += [_graph_break(each) for each in (*args, *kwargs.values()) if isinstance(each, Exception)]
         return original(*args, **kwargs)
 
     def summarise_stack(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +125,7 @@ def _in_thread(thread: int, original: Any, hook: Any) -> Any:
     return call
 
 
-def _refusal(error: BaseException) -> Refusal:
+def _graph_break(error: BaseException) -> GraphBreak:
     text = str(error).partition("\nfrom user code:")[0]
 
     def fields(label: str) -> list[str]:
@@ -133,7 +133,7 @@ def _refusal(error: BaseException) -> Refusal:
 
     explanation, context = ((*fields(label), "")[0] for label in ("Explanation", "Developer debug context"))
     kind = text.strip().partition("\n")[0]
-    return Refusal(kind, explanation, context, fields("Hint"), getattr(error, "real_stack", None) or ())
+    return GraphBreak(kind, explanation, context, fields("Hint"), getattr(error, "real_stack", None) or ())
 
 
 def _parse_failure(reason: str) -> tuple[str, Stack]:

@@ -26,7 +26,7 @@ _only_if_compiled: ContextVar[int | None] = ContextVar("only_if_compiled", defau
 
 
 @dataclass
-class _Call:
+class _Frames:
     """What Dynamo did to the frames of one call."""
 
     arguments: tuple[Any, ...]
@@ -35,7 +35,7 @@ class _Call:
     failures: list[str] = field(default_factory=list)
 
 
-_call: ContextVar[_Call] = ContextVar("call")
+_call: ContextVar[_Frames] = ContextVar("call")
 
 
 class CompiledFunction:
@@ -86,7 +86,7 @@ class CompiledFunction:
 
     def _call_or_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frontend.install()
-        call = _Call((*args, *kwargs.values()))
+        call = _Frames((*args, *kwargs.values()))
         token = _call.set(call)
         try:
             with compiling_at_once():
@@ -102,7 +102,7 @@ class CompiledFunction:
             warn_slow(failure, always=True)
         return output
 
-    def _take_back(self, call: _Call, error: BaseException) -> None:
+    def _take_back(self, call: _Frames, error: BaseException) -> None:
         """Dynamo splits or skips the frames on the way to an exception, and would do so for every later batch."""
         for code in call.skipped:
             frames.allow_compiling(code)

@@ -60,7 +60,7 @@ def refusal_for(plan: UpdatePlan, hooks: Hooks, accumulates: bool) -> Refusal | 
             continue
         if hooks is not Hooks.CALLED:
             return Refusal(Cause.HOOK, "a parameter has a gradient hook", plan.guard)
-        if accumulates and has_accumulation_hooks(each.use.parameter):
+        if accumulates and has_accumulation_hooks(each.access.parameter):
             reason = "a post-accumulate-grad hook must see gradients accumulate in .grad"
             return Refusal(Cause.NEEDS_EAGER, reason, plan.guard)
     return None
@@ -71,8 +71,8 @@ def needs_hooks_called(decision: Decision, hooks: Hooks, guard: Guard) -> bool:
         return False
     if decision.slot is None:  # autograd runs them when it is given the gradient, and a traced one would run twice
         return hooks is Hooks.TRACED
-    after_accumulation = guard.value(has_accumulation_hooks, decision.use.parameter)
-    return hooks is not Hooks.TRACED or decision.use.looked_up or after_accumulation
+    after_accumulation = guard.value(has_accumulation_hooks, decision.access.parameter)
+    return hooks is not Hooks.TRACED or decision.access.looked_up or after_accumulation
 
 
 # Dynamo's own code stands between a route and its graph, and would go on to use the graph's results. So a refusal

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 
-from compilepath._compat.observe import Compilation, Refusal
+from compilepath._compat.observe import Compilation, GraphBreak
 from compilepath.explain.calls import CallTarget
 from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
@@ -58,19 +58,21 @@ def unadapted(findings: Sequence[Finding]) -> Iterator[Fallback]:
             yield Fallback(finding.path or "model", finding.reason, _MODULE_REMEDIES[finding.support])
 
 
-def breaks(refusals: Sequence[Refusal]) -> tuple[Break, ...]:
+def breaks(seen: Sequence[GraphBreak]) -> tuple[Break, ...]:
     """Each frame above a break meets it again, so only the first report of a line counts."""
     found: dict[object, Break] = {}
     # A break in one of our adapters is met again in the adapter's own frames, which name no line of the model.
-    for refusal in [each for each in refusals if innermost(each.stack) or "limit" in each.kind] or refusals:
-        where, reason = locate(refusal.stack), refusal.kind
-        if own := re.search(r"User-inserted graph break\. Message: (.+)", refusal.explanation):
+    for graph_break in [each for each in seen if innermost(each.stack) or "limit" in each.kind] or seen:
+        where, reason = locate(graph_break.stack), graph_break.kind
+        if own := re.search(r"User-inserted graph break\. Message: (.+)", graph_break.explanation):
             reason = own[1] if own[1] != "None" else reason
-        elif refusal.explanation:
-            reason = f"{reason}: {refusal.explanation}"
-        fallback = refusal.hints[0] if refusal.hints else "Move this step out of the model, or write it in torch."
-        remedy = _choose(_BREAK_REMEDIES, f"{reason} {refusal.context}") or fallback
-        found.setdefault(innermost(refusal.stack) or reason, Break(reason, where, remedy))
+        elif graph_break.explanation:
+            reason = f"{reason}: {graph_break.explanation}"
+        fallback = (
+            graph_break.hints[0] if graph_break.hints else "Move this step out of the model, or write it in torch."
+        )
+        remedy = _choose(_BREAK_REMEDIES, f"{reason} {graph_break.context}") or fallback
+        found.setdefault(innermost(graph_break.stack) or reason, Break(reason, where, remedy))
     return tuple(found.values())
 
 

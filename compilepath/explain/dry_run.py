@@ -53,7 +53,7 @@ def explain(
         kernels: As in `compile_step`.
     """
     target, optimizers = CallTarget(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
-    calls, backend = target.calls(batches), _Recorder(target, check_choice(kernels))
+    calls, backend = target.calls(batches), _RecordingBackend(target, check_choice(kernels))
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
         compiled = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
@@ -74,7 +74,7 @@ def explain(
         tables = tuple(reporter.tables())
         fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *reporter.fallbacks())
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
-    return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.refusals), recompiles, tables, fallbacks)
+    return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.breaks), recompiles, tables, fallbacks)
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def find_recompiles(
     return tuple(found)
 
 
-class _Recorder:
+class _RecordingBackend:
     """A backend that notes each graph, and runs it without Inductor."""
 
     def __init__(self, target: CallTarget, kernels: str) -> None:

@@ -12,7 +12,7 @@ from compilepath.compiler.routes import Hooks, refusal_for
 from compilepath.explain.calls import CallTarget
 from compilepath.explain.report import Fallback, TableReport
 from compilepath.kernels.library import owner_if_handle
-from compilepath.optim.planner import BY_ROW, NO_OPTIMIZER, Method, Stage, UpdatePlan, plain_tables, uses_in_graph
+from compilepath.optim.planner import BY_ROW, NO_OPTIMIZER, Method, Stage, UpdatePlan, accesses_in_graph, plain_tables
 
 
 class GraphInputs:
@@ -45,9 +45,9 @@ class TableReporter:
         self._plain, modules = plain_tables(target.owner, inputs.indexed.values()), target.named_modules()
         called = [lookup.tables for lookup in inputs.lookups.values()]
         tables = [table for table in self._plain.values() if table.requires_grad]  # some are read outside any graph
-        uses = uses_in_graph(called, [*inputs.trainable.values(), *tables], inputs.trainable.values())
-        self._plan = UpdatePlan(Stage.GRAPH, optimizers or (), uses)
-        self._decisions = {id(each.use.parameter): each for each in self._plan.decisions}
+        accesses = accesses_in_graph(called, [*inputs.trainable.values(), *tables], inputs.trainable.values())
+        self._plan = UpdatePlan(Stage.GRAPH, optimizers or (), accesses)
+        self._decisions = {id(each.access.parameter): each for each in self._plan.decisions}
         self._sparse = {key for each in called for key in each.sparse}
         self._sparse |= {id(m.weight) for _, m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         self._paths: dict[int, str] = {}

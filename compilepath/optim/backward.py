@@ -23,7 +23,7 @@ from compilepath.errors import warn_slow
 from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows
 from compilepath.optim.lazy_gradient import lazy_gradients
-from compilepath.optim.planner import RowPlan, Stage, Use
+from compilepath.optim.planner import Access, RowPlan, Stage
 
 
 def _plan_for(called: Sequence[TableSet]) -> RowPlan:
@@ -31,7 +31,7 @@ def _plan_for(called: Sequence[TableSet]) -> RowPlan:
     plan = called[0].plans.get(key)
     if plan is None or not plan.holds():
         tables = {id(table): table for each in called for table in each.parameters if table.requires_grad}
-        plan = called[0].remember(key, RowPlan(Stage.BACKWARD, (), map(Use, tables.values())))
+        plan = called[0].remember(key, RowPlan(Stage.BACKWARD, (), map(Access, tables.values())))
     return plan
 
 

@@ -21,7 +21,7 @@ from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows, slots
-from compilepath.optim.planner import RowPlan, Stage, Use
+from compilepath.optim.planner import Access, RowPlan, Stage
 
 aten = torch.ops.aten
 
@@ -162,13 +162,15 @@ def _hook_optimizers() -> None:
 
 def _new_plan(optimizer: Optimizer, gradients: Sequence[tuple[Tensor, _Contents]]) -> RowPlan:
     changed = "a table changed its shape, type or device after the backward pass"
-    uses = [Use(table, needs_gradient="" if _still_fits(table, each.like) else changed) for table, each in gradients]
-    plan = RowPlan(Stage.OPTIMIZER, [optimizer], uses)
+    accesses = [
+        Access(table, needs_gradient="" if _still_fits(table, each.like) else changed) for table, each in gradients
+    ]
+    plan = RowPlan(Stage.OPTIMIZER, [optimizer], accesses)
     for table in plan.updater.tables:
         plan.guard.memory(table)
     if plan.eager_tables and optimizer not in _explained:
         _explained.add(optimizer)
-        plan.log_dense_gradients(lambda use: True)
+        plan.log_dense_gradients(lambda access: True)
     return plan
 
 

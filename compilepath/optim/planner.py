@@ -34,7 +34,7 @@ class Method(Enum):
     EAGER = auto()  # autograd delivers the gradient, and any optimizer runs its own code
 
 
-class Use(NamedTuple):
+class Access(NamedTuple):
     """How a model reaches one trainable tensor."""
 
     parameter: Tensor
@@ -45,7 +45,7 @@ class Use(NamedTuple):
 
 @dataclass
 class Decision:
-    use: Use
+    access: Access
     reason: str  # why the method is not `ROWS`
     method: Method = Method.EAGER
     owner: slots.Owner | None = None
@@ -54,16 +54,16 @@ class Decision:
     has_hooks: bool = False
 
 
-def uses_in_graph(
+def accesses_in_graph(
     called: Sequence[TableSet],
     differentiated: Iterable[Tensor],
     inputs: Iterable[object],
     is_replicated: Callable[[Tensor], bool] = lambda parameter: False,
-) -> list[Use]:
+) -> list[Access]:
     """For a graph that looks up `called`, and whose own operators give gradients to `differentiated`."""
     tables = {id(table): table for each in called for table in each.parameters if table.requires_grad}
     sparse, read = {key for each in called for key in each.sparse}, set(map(id, inputs))
-    uses = []
+    accesses = []
     for key, parameter in ({id(each): each for each in differentiated} | tables).items():
         if key not in tables:
             reason = "the model reads it directly, or in a way that no kernel of ours serves"
@@ -71,8 +71,8 @@ def uses_in_graph(
             reason = "the model also reads it directly"
         else:
             reason = "other ranks hold copies of it" if is_replicated(parameter) else ""
-        uses.append(Use(parameter, key in tables, reason, key in sparse))
-    return uses
+        accesses.append(Access(parameter, key in tables, reason, key in sparse))
+    return accesses
 
 
 def plain_tables(model: object, indexed: Iterable[Tensor]) -> dict[int, Tensor]:
@@ -84,9 +84,9 @@ def plain_tables(model: object, indexed: Iterable[Tensor]) -> dict[int, Tensor]:
 
 
 class UpdatePlan:
-    """A decision for each use. It stands while `guard` holds and no optimizer's options call for another rule."""
+    """A decision for each access. It stands while `guard` holds and no optimizer's options call for another rule."""
 
-    def __init__(self, stage: Stage, optimizers: Sequence[Optimizer], uses: Iterable[Use]) -> None:
+    def __init__(self, stage: Stage, optimizers: Sequence[Optimizer], accesses: Iterable[Access]) -> None:
         self.guard, self._stage = Guard(), stage
         self.owners: dict[int, slots.Owner] = {}  # by the id of each parameter of `optimizers`
         self.obstacles: list[str] = []  # what only autograd's or the optimizers' own code can do
@@ -94,9 +94,9 @@ class UpdatePlan:
         self._has_step_hooks = slots.has_global_hooks(self.guard)
         for optimizer in optimizers:
             self._read(optimizer)
-        self.decisions = [self._decide(use) for use in uses]
+        self.decisions = [self._decide(access) for access in accesses]
         by_row = [each for each in self.decisions if each.method is Method.ROWS]
-        if rows.overlap([each.use.parameter for each in by_row]):
+        if rows.overlap([each.access.parameter for each in by_row]):
             for each in by_row:
                 self._refuse(each, SHARED_MEMORY)
 
@@ -104,10 +104,10 @@ class UpdatePlan:
         found = (each.slot for each in self.decisions if each.method is method)
         return [slot for slot in found if slot and slot.owner.in_backward == in_backward]
 
-    def log_dense_gradients(self, is_table: Callable[[Use], bool]) -> None:
-        dense = [each for each in self.decisions if each.method is not Method.ROWS and is_table(each.use)]
+    def log_dense_gradients(self, is_table: Callable[[Access], bool]) -> None:
+        dense = [each for each in self.decisions if each.method is not Method.ROWS and is_table(each.access)]
         if dense:
-            size = in_bytes(sum(each.use.parameter.nbytes for each in dense))
+            size = in_bytes(sum(each.access.parameter.nbytes for each in dense))
             reasons = "; and ".join(dict.fromkeys(each.reason for each in dense))
             log.warning("compilepath: %s of tables get a dense gradient every step, because %s.", size, reasons)
 
@@ -120,17 +120,17 @@ class UpdatePlan:
             for group in getattr(optimizer, "param_groups", ()):
                 self._refused.update(dict.fromkeys(map(id, group["params"]), str(obstacle)))
 
-    def _decide(self, use: Use) -> Decision:
-        decision = Decision(use, use.needs_gradient or NO_OPTIMIZER)
+    def _decide(self, access: Access) -> Decision:
+        decision = Decision(access, access.needs_gradient or NO_OPTIMIZER)
         try:
-            decision.owner = self._owner_of(use.parameter)
+            decision.owner = self._owner_of(access.parameter)
             if self._stage is Stage.GRAPH or (self._stage is Stage.BACKWARD and decision.owner):
-                decision.has_hooks = self.guard.gradient_hooks(use.parameter)
+                decision.has_hooks = self.guard.gradient_hooks(access.parameter)
             if decision.owner is not None:
                 self._choose_method(decision, decision.owner)
         except slots.NeedsEager as obstacle:
             self._refuse(decision, str(obstacle))
-        if self._stage is Stage.GRAPH and use.sparse and decision.method is not Method.ROWS:
+        if self._stage is Stage.GRAPH and access.sparse and decision.method is not Method.ROWS:
             self.obstacles.append("a sparse=True table has an update that needs its sparse gradient")
         return decision
 
@@ -155,14 +155,14 @@ class UpdatePlan:
         name, rule = type(owner.optimizer).__name__, owner.rule()
         if rule is None:
             raise slots.NeedsEager(f"{name} has options that do not run in a graph")
-        decision.rule, decision.reason = rule, decision.use.needs_gradient
+        decision.rule, decision.reason = rule, decision.access.needs_gradient
         if decision.has_hooks and not decision.reason:
             decision.reason = "a parameter has a gradient hook"
         if rule.row_action is None and not decision.reason:
             decision.reason = f"{owner} moves rows that the batch did not touch; {BY_ROW}"
         if decision.reason and self._stage is not Stage.GRAPH:
             return
-        slot = slots.read_slot(decision.use.parameter, owner, rule, self.guard)
+        slot = slots.read_slot(decision.access.parameter, owner, rule, self.guard)
         if decision.reason and not rule.has_dense_form:
             raise slots.NeedsEager(f"{name} would get a dense gradient")
         if not decision.reason and not all(tensor.is_contiguous() for tensor in slot.tensors):
@@ -181,10 +181,10 @@ class UpdatePlan:
 class RowPlan(UpdatePlan):
     """For the user's own loop, where only row updates are ours."""
 
-    def __init__(self, stage: Stage, optimizers: Sequence[Optimizer], uses: Iterable[Use]) -> None:
-        super().__init__(stage, optimizers, uses)
+    def __init__(self, stage: Stage, optimizers: Sequence[Optimizer], accesses: Iterable[Access]) -> None:
+        super().__init__(stage, optimizers, accesses)
         self.updater = rows.RowUpdater(self.slots_for(Method.ROWS, in_backward=stage is Stage.BACKWARD))
-        self.eager_tables = [each.use.parameter for each in self.decisions if each.method is Method.EAGER]
+        self.eager_tables = [each.access.parameter for each in self.decisions if each.method is Method.EAGER]
 
     def holds(self) -> bool:
         return self.guard.holds() and self.updater.schedule.holds()

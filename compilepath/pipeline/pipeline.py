@@ -18,7 +18,7 @@ from compilepath.errors import InvalidBatchError
 from compilepath.interrupts import deferred_interrupts
 from compilepath.pipeline.windows import GatedAccumulation
 from compilepath.runtime.accumulation import Accumulation
-from compilepath.runtime.training import SparseDataDist
+from compilepath.runtime.training import StartedBatch
 from compilepath.step import Recipe, listed
 from compilepath.wrapper import eager_module
 
@@ -59,7 +59,7 @@ class _Turn:
     batch: Any = None
     arrived: streams.Event = None
     error: Exception | None = None
-    dist: SparseDataDist | None = None
+    dist: StartedBatch | None = None
 
 
 class CompiledAutogradPipeline:

@@ -17,7 +17,7 @@ from compilepath.kernels import transfers
 Run = Callable[[], Sequence[Any]]
 Action = Callable[[], object]
 
-_recording: ContextVar["_Segments | None"] = ContextVar("recording", default=None)
+_recording: ContextVar["_GraphSequence | None"] = ContextVar("recording", default=None)
 _refused: list[Any] = []  # torch's allocator of pinned memory goes on pointing at a graph whose capture failed
 
 
@@ -27,11 +27,11 @@ def has_graphs(device: torch.device) -> bool:
 
 def outside(action: Action) -> None:
     """Does this now. While a step is being recorded, it is done in each replay instead, between two graphs."""
-    segments = _recording.get()
-    if segments is None:
+    graphs = _recording.get()
+    if graphs is None:
         action()
     else:
-        segments.cut(action)
+        graphs.cut(action)
 
 
 class Pool:
@@ -48,29 +48,29 @@ class Pool:
         A replay submits the first `urgent_reports` reports as soon as they are all made, and the others at its end.
         If CUDA refuses the recording, this raises `RuntimeError` and the pool must not be used again.
         """
-        segments, constants = _Segments(self._handle, self.device), transfers.Constants(constants_needed)
+        graphs, constants = _GraphSequence(self._handle, self.device), transfers.Constants(constants_needed)
         reports = _Reports(urgent_reports)
         current, collects = torch.cuda.current_stream(self.device), gc.isenabled()
         self._stream.wait_stream(current)
         gc.disable()  # destroying another graph now would end the recording
-        token = _recording.set(segments)
+        token = _recording.set(graphs)
         try:
             with torch.cuda.stream(self._stream), error_flags.collecting(reports), transfers.constants_in(constants):
-                segments.begin()
+                graphs.begin()
                 try:
                     outputs = run()
                 finally:
-                    segments.end()
+                    graphs.end()
         finally:
             _recording.reset(token)
             if collects:
                 gc.enable()
         current.wait_stream(self._stream)
         constants.fill()
-        return _Replay([*segments.actions, reports.take()], outputs, constants)
+        return _Replay([*graphs.actions, reports.take()], outputs, constants)
 
 
-class _Segments:
+class _GraphSequence:
     def __init__(self, pool: Any, device: torch.device) -> None:
         self._pool, self._device = pool, device
         self._graph: Any = None

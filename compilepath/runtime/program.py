@@ -18,7 +18,7 @@ from compilepath.embedding import error_flags
 from compilepath.errors import InvalidBatchError, warn_slow
 from compilepath.guard import Guard
 from compilepath.kernels.library import owner_of
-from compilepath.optim.planner import Stage, UpdatePlan, plain_tables, uses_in_graph
+from compilepath.optim.planner import Stage, UpdatePlan, accesses_in_graph, plain_tables
 from compilepath.runtime.cuda_graphs import has_graphs
 from compilepath.runtime.pending_checks import AwaitedReports
 from compilepath.runtime.replay import Replayer
@@ -107,8 +107,8 @@ class Program:
         training = self._training
         called = [owner_of(inputs[position]).tables.select(features) for position, features in self._lookups]
         differentiated = [inputs[position] for position in self._differentiated]
-        uses = uses_in_graph(called, differentiated, inputs, training.is_replicated)
-        plan = UpdatePlan(Stage.GRAPH, training.optimizers, uses)
+        accesses = accesses_in_graph(called, differentiated, inputs, training.is_replicated)
+        plan = UpdatePlan(Stage.GRAPH, training.optimizers, accesses)
         if refusal := refusal_for(plan, self._hooks, training.accumulation.steps > 1):
             refuse(refusal)
         updater = Updater(plan, called, inputs, training, self._hooks)
@@ -119,7 +119,7 @@ class Program:
     def _log_dense_gradients(self, indexed: list[Tensor]) -> None:
         tables, is_replicated = plain_tables(self._training.model, indexed), self._training.is_replicated
         self._updater.plan.log_dense_gradients(
-            lambda use: (use.looked_up or id(use.parameter) in tables) and not is_replicated(use.parameter)
+            lambda access: (access.looked_up or id(access.parameter) in tables) and not is_replicated(access.parameter)
         )
 
     def _take_back(self, updater: Updater) -> None:

@@ -15,7 +15,7 @@ from compilepath.runtime import slow_route
 from compilepath.runtime.forward import ForwardBackend
 from compilepath.runtime.graph_route import GraphRoute
 from compilepath.runtime.pending_checks import awaiting_checks
-from compilepath.runtime.training import SparseDataDist, Training
+from compilepath.runtime.training import StartedBatch, Training
 from compilepath.runtime.two_graphs import LateRefusal, TwoGraphRoute
 
 _ROUTES = {Route.ONE_GRAPH: GraphRoute, Route.TWO_GRAPHS: TwoGraphRoute}
@@ -42,13 +42,13 @@ class Trainer:
 
     def start(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], arrived: "torch.cuda.Event | None" = None
-    ) -> SparseDataDist | None:
+    ) -> StartedBatch | None:
         """Sends a sharded model's ids on their way. Earlier batches may train before this one's `finish`."""
         sharded = self.training.sharded
         return None if sharded is None else sharded.start(self._forward, args, kwargs, arrived)
 
     def finish(
-        self, started: SparseDataDist | None, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool = True
+        self, started: StartedBatch | None, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool = True
     ) -> Any:
         """Trains on the batch, or only evaluates it. Returns the model's output, detached."""
         if started is not None:

@@ -14,7 +14,7 @@ from compilepath.runtime.pending_checks import PendingChecks
 from compilepath.runtime.replay import Recorder
 
 
-class SparseDataDist(Protocol):
+class StartedBatch(Protocol):
     """One call's ids, on their way to the ranks that hold their tables. The call runs inside `with` it."""
 
     arguments: tuple[tuple[Any, ...], dict[str, Any]]  # for the call; on the device, if they were given on the host
@@ -35,7 +35,7 @@ class ShardedModel(Protocol):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         arrived: "torch.cuda.Event | None" = None,
-    ) -> SparseDataDist:
+    ) -> StartedBatch:
         """Begins the input dist for `forward(*args, **kwargs)`.
 
         `arrived` follows the copy of the arguments to the device. Without it, they follow the current stream's work.

@@ -45,22 +45,22 @@ class Updater:
         self.awaits_checks = accumulates or any(slot.fresh for each in schedules for slot in each.slots)
 
         dense = [each for each in plan.decisions if each.method is not Method.ROWS]
-        self.dense_parameters = [each.use.parameter for each in dense]
+        self.dense_parameters = [each.access.parameter for each in dense]
         self.unowned: list[int | Tensor] = []  # an input by its position, as it may differ from batch to batch
-        self._dense_tables = [each.use.parameter for each in dense if each.use.looked_up]
+        self._dense_tables = [each.access.parameter for each in dense if each.access.looked_up]
         self._bound: list[tuple[int, Tensor]] = []
         self._added_inputs: list[Tensor] = []
         self._hooked = ParameterHooks()
         positions = {id(value): position for position, value in enumerate(inputs)}
-        updates = tuple(self._add_dense(each, positions.get(id(each.use.parameter)), hooks) for each in dense)
+        updates = tuple(self._add_dense(each, positions.get(id(each.access.parameter)), hooks) for each in dense)
 
-        is_double = any(each.slot and each.use.parameter.dtype == torch.float64 for each in dense)
+        is_double = any(each.slot and each.access.parameter.dtype == torch.float64 for each in dense)
         self._upload = Upload(torch.float64 if is_double else torch.float32)
         device = next((each.device for each in (*self.dense_parameters, *self._written())), torch.device("cpu"))
         self.spec = UpdateSpec(updates, bool(self._deferred.tables), training.max_grad_norm, accumulates, device)
 
     def _add_dense(self, decision: Decision, position: int | None, hooks: Hooks) -> DenseUpdate:
-        parameter, is_table, slot = decision.use.parameter, decision.use.looked_up, decision.slot
+        parameter, is_table, slot = decision.access.parameter, decision.access.looked_up, decision.slot
         is_written = slot is not None or is_table
         is_added = position is None or (hooks is not Hooks.ABSENT and is_written)
         added = [parameter] if is_added else []
@@ -90,7 +90,7 @@ class Updater:
         """Why the tensors cannot be trained where they are, if so."""
         if len({each.device for each in self._called}) > 1:
             return "the tables are on several devices"
-        tables = {id(each.use.parameter) for each in self.plan.decisions if each.use.looked_up}
+        tables = {id(each.access.parameter) for each in self.plan.decisions if each.access.looked_up}
         plain = [each for each in inputs if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided]
         if rows.overlap(self._written(), [each for each in plain if id(each) not in tables]):
             return SHARED_MEMORY

@@ -17,7 +17,7 @@ from compilepath import InvalidBatchError
 from compilepath.dense import launch as dense
 from compilepath.dense import ops
 from compilepath.embedding.ops.lookup import check_bags
-from compilepath.optim.planner import RowPlan, Stage, Use
+from compilepath.optim.planner import Access, RowPlan, Stage
 
 x86 = pytest.mark.skipif(not dense.is_served(), reason="these kernels are for x86")
 NOT_FINITE = (torch.inf, -torch.inf, torch.nan)
@@ -155,7 +155,7 @@ def row_updater(tables, features, grad):
     """With what its methods take."""
     (table,) = tables.parameters()
     direct.pooled(tables, features).backward(grad)
-    updater = RowPlan(Stage.OPTIMIZER, [torch.optim.Adagrad([table])], [Use(table)]).updater
+    updater = RowPlan(Stage.OPTIMIZER, [torch.optim.Adagrad([table])], [Access(table)]).updater
     updater.prepare()
     return updater, (table.grad.contents.called, table.grad.contents.calls)
 
