@@ -25,6 +25,9 @@ class Bags(NamedTuple):
     inverse: Tensor | None
 
 
+Checked = tuple[Tensor, Tensor, Tensor]  # from a check: two results, and whether the batch is valid
+
+
 class Call(NamedTuple):
     """One lookup as its backward pass sees it."""
 

@@ -1,6 +1,6 @@
 """What a check on the device found, and how it reaches the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -14,41 +14,41 @@ from compilepath.kernels.error_columns import Column
 
 
 class Report(NamedTuple):
-    cells: Tensor  # 0 where all is well; see `decode`
-    layout: Layout
-    keys: tuple[str, ...]
+    cells: Tensor  # a row of `Column`s for each thing checked; 0 where all is well
+    describe: Callable[[list[list[int]]], str | None]  # says what is wrong, once the cells are on the host
 
     @property
     def valid(self) -> Tensor:
         """On the device."""
         return ~self.cells.any()
 
-    def describe(self, cells: list[list[int]]) -> str | None:
-        """From the cells, once they are on the host."""
-        *of_features, of_batch = cells
-        everything = checks.listed(self.keys)
-        if of_batch[Column.WRONG_COUNT]:
-            return f"stride_per_key_per_rank is negative or does not sum to the number of lengths ({everything})"
-        for feature, row in zip(self.layout.features, of_features):
-            if row[Column.NEGATIVE_LENGTH]:
-                return checks.negative_length(feature.key, decode(row[Column.NEGATIVE_LENGTH]))
-        if of_batch[Column.NEGATIVE_LENGTH]:
-            return f"lengths has a negative entry for a key that these tables do not read ({everything})"
-        if of_batch[Column.WRONG_TOTAL]:
-            longest = (each for each, row in zip(self.layout.features, of_features) if row[Column.WRONG_TOTAL])
-            where = next((f"feature {each.key!r} has a bag longer than all of them" for each in longest), everything)
-            return f"the lengths do not sum to the number of ids ({where})"
-        for feature, row in zip(self.layout.features, of_features):
-            if row[Column.BAD_ID]:
-                return checks.bad_id(self.layout, feature, decode(row[Column.BAD_ID]))
-            if not self.layout.aligned and any(row):
-                return checks.unapplied_inverse(feature.key)
-            if row[Column.BAD_INVERSE]:
-                bag = decode(row[Column.BAD_INVERSE])
-                return f"feature {feature.key!r} has no such bag, but its inverse_indices hold {bag}"
-            if row[Column.WRONG_COUNT]:
-                return checks.needs_inverse(feature.key, decode(row[Column.WRONG_COUNT]), "another number of")
-        return None
+
+def describe_bags(layout: Layout, keys: tuple[str, ...], cells: list[list[int]]) -> str | None:
+    """For the check of a lookup's batch."""
+    *of_features, of_batch = cells
+    everything, rows = checks.listed(keys), list(zip(layout.features, of_features))
+    if of_batch[Column.WRONG_COUNT]:
+        return f"stride_per_key_per_rank is negative or does not sum to the number of lengths ({everything})"
+    for feature, row in rows:
+        if row[Column.NEGATIVE_LENGTH]:
+            return checks.negative_length(feature.key, decode(row[Column.NEGATIVE_LENGTH]))
+    if of_batch[Column.NEGATIVE_LENGTH]:
+        return f"lengths has a negative entry for a key that these tables do not read ({everything})"
+    if of_batch[Column.WRONG_TOTAL]:
+        longest = (feature for feature, row in rows if row[Column.WRONG_TOTAL])
+        where = next((f"feature {each.key!r} has a bag longer than all of them" for each in longest), everything)
+        return f"the lengths do not sum to the number of ids ({where})"
+    for feature, row in rows:
+        if row[Column.BAD_ID]:
+            return checks.bad_id(layout, feature, decode(row[Column.BAD_ID]))
+        if not layout.aligned and any(row):
+            return checks.unapplied_inverse(feature.key)
+        if row[Column.BAD_INVERSE]:
+            bag = decode(row[Column.BAD_INVERSE])
+            return f"feature {feature.key!r} has no such bag, but its inverse_indices hold {bag}"
+        if row[Column.WRONG_COUNT]:
+            return checks.needs_inverse(feature.key, decode(row[Column.WRONG_COUNT]), "another number of")
+    return None
 
 
 def decode(cell: int) -> int:

@@ -4,19 +4,19 @@
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from compilepath.embedding import checks, error_flags
-from compilepath.embedding.batch import RawBags
+from compilepath.embedding.batch import Checked, RawBags
 from compilepath.embedding.keys import KeyOrder
-from compilepath.embedding.spec import Layout
 from compilepath.errors import InvalidBatchError
 
 
-def on_host(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def on_host(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> Checked:
     first_bags, offsets = _bounds(order, raw)
     # A sum that overflows shows as a negative start.
     if int(offsets[-1]) != raw.ids.size(0) or int(torch.cat([offsets, raw.lengths]).min()) < 0:
@@ -28,7 +28,7 @@ def on_host(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Tens
     return first_bags, offsets, offsets.new_ones((), dtype=torch.bool)
 
 
-def on_device(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def on_device(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> Checked:
     """Reads nothing back. After a failed check every bag is empty, so that what follows stays in bounds."""
     first_bags, offsets = _bounds(order, raw)
     cells = offsets.new_zeros((len(order.keys) + 1, len(error_flags.Column)))
@@ -38,7 +38,7 @@ def on_device(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Te
         limits, found = _uploaded(longest, offsets), _per_key(raw, first_bags, "amax")
         too_long = (limits >= 0) & (found > limits)
         cells[:-1, _TOO_LONG], cells[:-1, _LIMIT] = found * too_long, limits * too_long
-    error_flags.submit(_Report(cells, Layout((), (), weighted=False), order.keys))
+    error_flags.submit(error_flags.Report(cells, partial(_describe, order.keys)))
     valid = ~cells.any()
     return first_bags, offsets * valid, valid
 
@@ -46,17 +46,14 @@ def on_device(order: KeyOrder, raw: RawBags, longest: Sequence[int]) -> tuple[Te
 _NEGATIVE, _WRONG_TOTAL, _TOO_LONG, _LIMIT = range(4)
 
 
-class _Report(error_flags.Report):
-    """Its rows are the keys, then the whole batch."""
-
-    def describe(self, cells: list[list[int]]) -> str | None:
-        for key, row in zip(self.keys, cells):
-            if row[_NEGATIVE]:
-                return checks.negative_length(key, row[_NEGATIVE])
-        if cells[-1][_WRONG_TOTAL]:
-            return f"the lengths do not sum to the number of ids ({checks.listed(self.keys)})"
-        problems = (_too_long(key, row[_TOO_LONG], row[_LIMIT]) for key, row in zip(self.keys, cells) if row[_TOO_LONG])
-        return next(problems, None)
+def _describe(keys: tuple[str, ...], cells: list[list[int]]) -> str | None:
+    """The rows are the keys, then the whole batch."""
+    for key, row in zip(keys, cells):
+        if row[_NEGATIVE]:
+            return checks.negative_length(key, row[_NEGATIVE])
+    if cells[-1][_WRONG_TOTAL]:
+        return f"the lengths do not sum to the number of ids ({checks.listed(keys)})"
+    return next((_too_long(key, row[_TOO_LONG], row[_LIMIT]) for key, row in zip(keys, cells) if row[_TOO_LONG]), None)
 
 
 def _bounds(order: KeyOrder, raw: RawBags) -> tuple[Tensor, Tensor]:

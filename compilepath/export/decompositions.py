@@ -23,7 +23,7 @@ BAD_ID = "an id is outside its table"
 
 
 def _check_bags(handle: Handle, order: KeyOrder, *arguments: Any) -> tuple[Tensor, Tensor, None]:
-    *batch, samples, _ = arguments
+    *batch, samples, _features = arguments
     raw, layout = RawBags(*batch), handle.tables.layout
     if problem := problem_with_types(layout, raw, handle.tables.rows_of(0).device):
         raise ExportError(problem)
@@ -95,8 +95,8 @@ def _sequence_bags(offsets: Tensor, extents: Tensor, feature: int, bags: int) ->
     return take(own, count_to(bags, own)), differences(own)
 
 
-def _padded_sequence(handle: Handle, ids: Tensor, offsets: Tensor, extents: Tensor, feature: int, *rest: Any) -> Tensor:
-    _, _, bags, length, padding = rest
+def _padded_sequence(handle: Handle, ids: Tensor, offsets: Tensor, extents: Tensor, *arguments: Any) -> Tensor:
+    feature, _dim, _site, bags, length, padding = arguments
     firsts, lengths = _sequence_bags(offsets, extents, feature, bags)
     rows = _rows(handle, feature, jagged.pad_runs(ids, firsts, lengths, assume_size(length), 0))
     return rows.masked_fill((count_to(length, rows) >= lengths[:, None])[..., None], padding)

@@ -24,7 +24,7 @@ class _Pooled(NamedTuple):
 
 
 def pool(handle: Handle, *arguments: Any) -> Tensor:
-    *batch, selection, size, _ = arguments
+    *batch, selection, size, _site = arguments
     bags, features = Bags(*batch), selection or list(range(len(handle.positions)))
     bags = bags._replace(ids=converted(bags.ids, torch.int64))
     members: dict[int, list[int]] = {}
@@ -53,11 +53,13 @@ def _pool_group(handle: Handle, bags: Bags, features: list[int], extents: list[i
     else:
         firsts, counts = take(structure.first_bags, keys), take(structure.first_bags.diff(), keys)
         count = len(keys) * structure.stride if structure.is_rectangular else size_from(counts.sum())
-        offsets = exclusive_sums(take(differences(offsets), _runs(firsts, counts, count)[0]))
+        offsets = exclusive_sums(take(differences(offsets), positions_of_runs(firsts, counts, count)))
         shifts = exclusive_sums(counts)[:-1] - firsts
         first_bags = first_bags + take(shifts, [slots[read] for read in reads])
         id_counts = take(structure.first_ids.diff(), keys)
-        at, slot_of_id = _runs(take(structure.first_ids, keys), id_counts, size_from(id_counts.sum()))
+        slot_of_id = torch.repeat_interleave(id_counts, output_size=size_from(id_counts.sum()))
+        id_shifts = take(structure.first_ids, keys) - exclusive_sums(id_counts)[:-1]
+        at = count_to(slot_of_id.size(0), offsets) + take(id_shifts, slot_of_id)
         rows = take(bags.ids, at) + take(torch.tensor(first_rows, device=at.device), slot_of_id)
         weights = None if weights is None else take(weights, at)
     feature = tables.features[features[extents[0]]]
@@ -66,12 +68,6 @@ def _pool_group(handle: Handle, bags: Bags, features: list[int], extents: list[i
     if tables.pools_in_float32 and table.dtype != torch.float32:
         table, rows = take(table, rows).float(), count_to(rows.size(0), rows)
     return _Pooled(_bags(table, rows, offsets, weights, feature.mean), extents, first_bags, reads == list(slots))
-
-
-def _runs(firsts: Tensor, counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """The positions in runs that add up to `total`, and the run of each."""
-    run = torch.repeat_interleave(counts, output_size=total)
-    return count_to(total, counts) + take(firsts - (counts.cumsum(0) - counts), run), run
 
 
 def _bags(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -142,18 +142,9 @@ def _read_table(name: str, table: nn.Module, expected: type[nn.Module], guard: G
 class Lookups:
     """One module's lookups, by `kernels` choice."""
 
-    _of_module: ClassVar["WeakKeyDictionary[nn.Module, Lookups]"] = WeakKeyDictionary()
-
     def __init__(self, module: nn.Module, kind: type[ModuleLookup]) -> None:
         self._module, self._kind = ref(module), kind
         self._by_choice: dict[str, ModuleLookup] = {}
-
-    @classmethod
-    def of(cls, module: nn.Module, kind: type[ModuleLookup]) -> "Lookups":
-        lookups = cls._of_module.get(module)
-        if lookups is None:
-            lookups = cls._of_module[module] = cls(module, kind)
-        return lookups
 
     @untraced
     def __getitem__(self, choice: str) -> ModuleLookup:
@@ -164,5 +155,6 @@ class Lookups:
 
 def adapt(cls: type[nn.Module], kind: type[ModuleLookup], forward: Callable[..., Any]) -> None:
     """Gives a class of table modules its lookup, and `forward(original, module, ...)` as its stand-in."""
-    shim.expose(cls, lambda module: Lookups.of(module, kind))
+    known: WeakKeyDictionary[nn.Module, Lookups] = WeakKeyDictionary()
+    shim.expose(cls, lambda module: known.get(module) or known.setdefault(module, Lookups(module, kind)))
     shim.redirect(cls, "forward", forward)

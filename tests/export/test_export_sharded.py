@@ -13,7 +13,7 @@ import compilepath
 
 
 def test_a_sharded_checkpoint_exports_in_one_process(tmp_path):
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     ranks = [
         subprocess.Popen([sys.executable, export_sharded.__file__, tmp_path, str(rank)], env=loopback)
         for rank in range(export_sharded.RANKS)

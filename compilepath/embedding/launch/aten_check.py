@@ -1,10 +1,12 @@
 """Checks a batch on its device with plain torch operators, into the report that the Triton kernel writes."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from compilepath.embedding import error_flags
-from compilepath.embedding.batch import RawBags
+from compilepath.embedding.batch import Checked, RawBags
 from compilepath.embedding.error_flags import Column
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
@@ -26,16 +28,15 @@ def bag_and_key_offsets(raw: RawBags, keys: int) -> tuple[Tensor, Tensor]:
     return offsets, torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
 
 
-def conclude(report: error_flags.Report, offsets: Tensor, extents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def conclude(tables: TableSet, order: KeyOrder, cells: Tensor, offsets: Tensor, extents: Tensor) -> Checked:
     """The results of a check. A bad batch is left with no bags, so what follows reads and writes no table."""
+    report = error_flags.Report(cells, partial(error_flags.describe_bags, tables.layout, order.keys))
     valid = report.valid
     error_flags.submit(report)
     return offsets * valid, extents * valid, valid
 
 
-def check(
-    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None) -> Checked:
     ids, lengths, inverse, aligned = raw.ids.long(), raw.lengths.long(), raw.inverse, tables.layout.aligned
     located = order.locate(tables.layout, inverse is not None)
     offsets, first_bags = bag_and_key_offsets(raw, len(order.keys))
@@ -66,15 +67,13 @@ def check(
             wrong = (bags < 0) | (bags >= count) if aligned else bags != positions(samples, bags)
             note(row, Column.BAD_INVERSE, bags, wrong)
 
-    sizes, bag_count = (
-        first_bags.diff(),
-        len(lengths) if counts is None else counts[1].where(counts[1] >= 0, len(lengths)),
-    )
+    sizes = first_bags.diff()
+    bag_count = len(lengths) if counts is None else counts[1].where(counts[1] >= 0, len(lengths))
     note_lengths(-1, True)
     note(-1, Column.WRONG_TOTAL, offsets[-1], offsets[-1] != (len(ids) if counts is None else counts[0]))
     note(-1, Column.WRONG_COUNT, first_bags[-1], first_bags[-1] != bag_count)
     note(-1, Column.WRONG_COUNT, sizes, (sizes < 0) | (sizes > len(lengths)))
-    return conclude(error_flags.Report(report, tables.layout, order.keys), offsets, extents)
+    return conclude(tables, order, report, offsets, extents)
 
 
 def positions(count: int, like: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_contents
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet, Targets, UpdateArgs
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.cpp import build
-from compilepath.kernels.cpp.calls import address, run
+from compilepath.kernels.cpp.calls import address, plain_kernel, run
 from compilepath.kernels.variant import Action, Variant
 
 LANGUAGE = "cpp"
@@ -31,11 +31,6 @@ def _kernel(variant: Variant) -> Callable[..., int]:
     return build.entry_point(build.load(build.render(("rows.h", template), variant.constants())), name, arguments)
 
 
-@functools.cache
-def _helper(name: str, arguments: int) -> Callable[..., int]:
-    return build.entry_point(build.load(build.render(("check.cpp",), {})), name, arguments)
-
-
 def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":
     """As `Call` in rows.h. The tensors must outlive the launch."""
     described = array("q")
@@ -44,9 +39,7 @@ def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":
     return described
 
 
-def check(
-    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None) -> Checked:
     located = tables.locate(order, raw.inverse is not None)
     features, bags = located.size(0), raw.lengths.numel()
     offsets, extents = located.new_empty(bags + 1), located.new_empty((features, 3))
@@ -56,7 +49,7 @@ def check(
         raw = raw._replace(ids=raw.ids[:id_count], lengths=raw.lengths[:bags])
     ids, lengths, _, bags_per_key, inverse = raw
     status = run(
-        _helper("check", 18),
+        plain_kernel("check.cpp", "check", 18),
         *(ids.data_ptr(), ids.element_size(), ids.numel()),
         *(lengths.data_ptr(), lengths.element_size(), bags),
         *(address(bags_per_key), 0 if bags_per_key is None else bags_per_key.size(1), len(order.keys)),
@@ -131,4 +124,4 @@ def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:
 
 def advance_counts(addresses: "array[int]", by: int) -> None:
     """Adds to the float32 number at each address."""
-    _helper("advance", 3)(*addresses.buffer_info(), by)
+    plain_kernel("check.cpp", "advance", 3)(*addresses.buffer_info(), by)

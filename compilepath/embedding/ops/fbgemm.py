@@ -5,7 +5,7 @@ and returns a ticket for its backward node; `fbgemm_backward` redeems the ticket
 """
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import finalize
 
 import torch
@@ -21,35 +21,43 @@ _pending: dict[int, tuple[Tensor, Tensor | None]] = {}
 _tickets = itertools.count(1)
 
 
-def _clamp_bags(handle: Tensor, *batch: Any) -> tuple[Tensor, Tensor]:
-    return owner_of(handle).clamp_batch(*batch)
-
-
 # The module's bounds check, on copies: FBGEMM's rewrites the caller's tensors.
 clamp_bags = define(
     "check_and_clamp_bags(Tensor tables, Tensor ids, Tensor offsets, Tensor? bags_per_key) -> (Tensor, Tensor)",
-    _clamp_bags,
+    lambda handle, *batch: owner_of(handle).clamp_batch(*batch),
     lambda handle, ids, offsets, _: tuple(each.new_empty(each.shape, dtype=torch.int64) for each in (ids, offsets)),
 )
 
 
+class _LookupArguments(NamedTuple):
+    """Those of `fbgemm_lookup`, after its weights."""
+
+    feature_requires_grad: Tensor | None
+    bags_per_key: Tensor | None
+    size: list[int]
+    dtype: torch.dtype
+    trains: bool
+    weights_need_grad: bool
+    site: int
+
+
 def _lookup(handle: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    wanted, bags_per_key, size, _, trains, weights_need_grad, _ = rest
-    with recording_gradients(trains):
-        weights = (
-            None if weights is None else weights.detach().to(torch.float32, copy=True).requires_grad_(weights_need_grad)
-        )
-        out = owner_of(handle).run_fbgemm(ids, offsets, weights, wanted, bags_per_key)
+    given = _LookupArguments(*rest)
+    with recording_gradients(given.trains):
+        if weights is not None:
+            weights = weights.detach().to(torch.float32, copy=True).requires_grad_(given.weights_need_grad)
+        out = owner_of(handle).run_fbgemm(ids, offsets, weights, given.feature_requires_grad, given.bags_per_key)
     number = next(_tickets)
     ticket = torch.tensor([number], device="cpu")
-    if trains:
+    if given.trains:
         _pending[number] = (out, weights)
         finalize(ticket.untyped_storage(), _pending.pop, number, None)  # backward may never come
-    return out.detach().view(size), ticket
+    return out.detach().view(given.size), ticket
 
 
-def _fake_lookup(handle: Tensor, ids: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return ids.new_empty(rest[4], dtype=rest[5]), handle.new_empty(1, dtype=torch.int64)
+def _fake_lookup(handle: Tensor, ids: Tensor, offsets: Tensor, weights: Any, *rest: Any) -> tuple[Tensor, Tensor]:
+    given = _LookupArguments(*rest)
+    return ids.new_empty(given.size, dtype=given.dtype), handle.new_empty(1, dtype=torch.int64)
 
 
 fbgemm_lookup = define(
@@ -102,15 +110,12 @@ class FbgemmLookup(torch.autograd.Function):
         return for_tables, for_weights if ctx.needs_input_grad[1] else None, *[None] * 9
 
 
-def _differentiable(
-    handle: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None, wanted: Any, strides: Any, *rest: Any
-) -> Tensor:
-    size, dtype, site = rest
+def _differentiable(handle: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None, *rest: Any) -> Tensor:
+    feature_requires_grad, bags_per_key, size, dtype, site = rest
     trains = torch.is_grad_enabled()
     weights_need_grad = trains and weights is not None and weights.requires_grad
-    return FbgemmLookup.apply(
-        handle, weights, ids, offsets, wanted, strides, size, dtype, trains, weights_need_grad, site
-    )
+    given = _LookupArguments(feature_requires_grad, bags_per_key, size, dtype, trains, weights_need_grad, site)
+    return FbgemmLookup.apply(handle, weights, ids, offsets, *given)
 
 
 fbgemm_tables = define_composite(

@@ -3,25 +3,13 @@
 Inductor's own takes one number at a time, and its backward pass adds atomically, so that sums differ from run to run.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compilepath.kernels.cpp import build
+from compilepath.kernels.cpp.calls import plain_kernel, run
 from compilepath.kernels.library import define
-
-
-@functools.cache
-def _kernel(name: str, arguments: int) -> Callable[..., int]:
-    return build.entry_point(build.load(build.render(("gather.cpp",), {})), name, arguments)
-
-
-def _run(name: str, *arguments: int) -> None:
-    if _kernel(name, len(arguments) + 1)(*arguments, torch.get_num_threads()):
-        raise MemoryError("a gather could not get its working memory")
 
 
 def _new_gathered(rows: Tensor, index: Tensor, *_: int) -> Tensor:
@@ -31,7 +19,8 @@ def _new_gathered(rows: Tensor, index: Tensor, *_: int) -> Tensor:
 def _gather_rows(rows: Tensor, index: Tensor, *_: int) -> Tensor:
     rows, index, out = rows.contiguous(), index.contiguous(), _new_gathered(rows, index)
     if rows.is_cpu:
-        _run("gather", rows.data_ptr(), rows.size(1), index.data_ptr(), *index.shape, out.data_ptr())
+        kernel = plain_kernel("gather.cpp", "gather", 7)
+        run(kernel, rows.data_ptr(), rows.size(1), index.data_ptr(), *index.shape, out.data_ptr())
     else:
         torch.index_select(rows, 0, index.flatten(), out=out.view(index.numel(), rows.size(1)))
     return out
@@ -52,7 +41,7 @@ def _add_rows(values: Tensor, index: Tensor, rows: int, shared: int, sharers: in
     if values.is_cpu:
         values, index = values if values.stride(1) == 1 else values.contiguous(), index.contiguous()
         sources = (index.data_ptr(), *index.shape, values.data_ptr(), values.stride(0))
-        _run("add", out.data_ptr(), *out.shape, *sources, shared, sharers)
+        run(plain_kernel("gather.cpp", "add", 11), out.data_ptr(), *out.shape, *sources, shared, sharers)
     else:
         out.zero_().index_put_((index,), values.reshape(*index.shape, out.size(1)), accumulate=True)
         out[:shared] /= sharers
@@ -65,8 +54,9 @@ add_rows = define(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.sizes = (inputs[0].size(0), *inputs[2:])
+    rows, index, shared, sharers = inputs
+    ctx.save_for_backward(index)
+    ctx.sizes = (rows.size(0), shared, sharers)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compilepath._compat.shapes import check, new_size
 from compilepath.embedding import key_bounds
-from compilepath.embedding.batch import RawBags
+from compilepath.embedding.batch import Checked, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.ops.outlines import define_outline, define_view_outline
 from compilepath.kernels.library import define, define_check, define_composite
@@ -41,15 +41,16 @@ def positions_of(bounds: Tensor, chosen: Tensor, total: int | None, name: str) -
     return positions_of_runs(bounds[chosen], counts, read_size(counts.sum(), name) if total is None else total)
 
 
-def _check_key_bounds(keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _check_key_bounds(keys: Tensor, *arguments: Any) -> Checked:
     ids, lengths, weights, bags_per_key, _, longest = arguments
     order, raw = KeyOrder.behind(keys), RawBags(ids, lengths, weights, bags_per_key, None)
     return (key_bounds.on_host if lengths.is_cpu else key_bounds.on_device)(order, raw, longest)
 
 
-def _fake_key_bounds(keys: Tensor, ids: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    sizes = (rest[2] + 1, lengths.numel() + 1)
-    return *(lengths.new_empty(size, dtype=torch.int64) for size in sizes), lengths.new_empty((), dtype=torch.bool)
+def _fake_key_bounds(keys: Tensor, *arguments: Any) -> Checked:
+    _ids, lengths, _weights, _bags_per_key, key_count, _longest = arguments
+    first_bags, offsets = (lengths.new_empty(count + 1, dtype=torch.int64) for count in (key_count, lengths.numel()))
+    return first_bags, offsets, lengths.new_empty((), dtype=torch.bool)
 
 
 # Each key's first bag and each bag's first id, with the totals last. `longest` may limit each key's bags; -1 doesn't.

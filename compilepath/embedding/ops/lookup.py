@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_structure
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
@@ -39,35 +39,31 @@ def usable_ids(ids: Tensor) -> Tensor:
     return (ids if ids.dtype in (torch.int32, torch.int64) else ids.long()).contiguous()
 
 
+def _as_int64(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.long().contiguous()
+
+
 def usable_bags(ids: Tensor, offsets: Tensor, extents: Tensor, weights: Tensor | None, inverse: Tensor | None) -> Bags:
-    return Bags(
-        usable_ids(ids),
-        offsets.contiguous(),
-        extents.contiguous(),
-        weights if weights is None else weights.float().contiguous(),
-        inverse if inverse is None else inverse.long().contiguous(),
-    )
+    weights = None if weights is None else weights.float().contiguous()
+    return Bags(usable_ids(ids), offsets.contiguous(), extents.contiguous(), weights, _as_int64(inverse))
 
 
 def usable_call(grad: Tensor, *bags: Any) -> Call:
     return Call(usable_bags(*bags), grad if grad.stride(-1) == 1 else grad.contiguous())
 
 
-def _check_bags(handle: Tensor, keys: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    samples, _, counts = (*arguments[5:], None)[:3]
-    tables, order, raw = owner_of(handle).tables, KeyOrder.behind(keys), RawBags._make(arguments[:5])
-    check_structure(tables.layout, order, raw, tables.device)
-    bags_per_key, inverse = (part if part is None else part.long().contiguous() for part in raw[3:])
-    raw = RawBags(usable_ids(raw.ids), usable_ids(raw.lengths), raw.weights, bags_per_key, inverse)
-    return tables.kernels.check(tables, order, raw, samples, counts)
+def _check_bags(handle: Tensor, keys: Tensor, *arguments: Any) -> Checked:
+    ids, lengths, weights, bags_per_key, inverse, samples, _, *counts = arguments
+    tables, order = owner_of(handle).tables, KeyOrder.behind(keys)
+    check_structure(tables.layout, order, RawBags(ids, lengths, weights, bags_per_key, inverse), tables.device)
+    raw = RawBags(usable_ids(ids), usable_ids(lengths), weights, _as_int64(bags_per_key), _as_int64(inverse))
+    return tables.kernels.check(tables, order, raw, samples, counts[0] if counts else None)
 
 
-def _fake_check_bags(handle: Tensor, keys: Tensor, ids: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return (
-        ids.new_empty(lengths.numel() + 1, dtype=torch.int64),
-        ids.new_empty((rest[4], 3), dtype=torch.int64),
-        ids.new_empty((), dtype=torch.bool),
-    )
+def _fake_check_bags(handle: Tensor, keys: Tensor, *arguments: Any) -> Checked:
+    ids, lengths, _weights, _bags_per_key, _inverse, _samples, features, *_counts = arguments
+    offsets, extents = (ids.new_empty(size, dtype=torch.int64) for size in (lengths.numel() + 1, (features, 3)))
+    return offsets, extents, ids.new_empty((), dtype=torch.bool)
 
 
 # Returns `Bags.offsets`, `Bags.extents`, and the flag.
@@ -81,40 +77,43 @@ check_bags = define_check(
 BAGS_SCHEMA = "Tensor ids, Tensor offsets, Tensor extents, Tensor? weights, Tensor? inverse"
 
 
-def _new_pooled(handle: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-    return ids.new_empty(rest[-2], dtype=torch.float32)
+def _new_pooled(handle: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
+    *_, size, _site = arguments
+    return ids.new_empty(size, dtype=torch.float32)
 
 
 def _pool(handle: Tensor, *arguments: Any) -> Tensor:
-    *bags, features, _, _ = arguments
+    *bags, features, _size, _site = arguments
     tables, out = owner_of(handle).tables.select(features), _new_pooled(handle, *arguments)
     tables.kernels.pool(tables, usable_bags(*bags), out)
     return out
 
 
-# `features` picks some of the layout's, as `TableSet.select` says. `size` is [samples, dim], or flat.
+# `features` selects some of the layout's, as `TableSet.select` says. `size` is [samples, dim], or flat.
 # `site` differs for each call in a graph. Without it, two equal calls could be merged and lose half their gradient.
 pool = define(
     f"pool(Tensor tables, {BAGS_SCHEMA}, int[] features, SymInt[] size, int site) -> Tensor", _pool, _new_pooled
 )
 
 
-def _weight_gradient(handle: Tensor, grad: Tensor, *rest: Any) -> Tensor:
+def _weight_gradient(handle: Tensor, grad: Tensor, *arguments: Any) -> Tensor:
+    *bags, features = arguments
     lookup = owner_of(handle)
     lookup.refresh()  # the user's code has run since the forward pass
-    tables = lookup.tables.select(rest[5])
-    return tables.kernels.weight_gradient(tables, usable_call(grad, *rest[:5]))
+    tables = lookup.tables.select(features)
+    return tables.kernels.weight_gradient(tables, usable_call(grad, *bags))
 
 
 weight_gradient = define(
     f"weight_gradient(Tensor tables, Tensor grad, {BAGS_SCHEMA}, int[] features) -> Tensor",
     _weight_gradient,
-    lambda handle, grad, ids, *rest: grad.new_empty(ids.shape),
+    lambda handle, grad, ids, *_: grad.new_empty(ids.shape),
 )
 
 
-def _hand_over(handle: Tensor, grad: Tensor, *rest: Any) -> Tensor:
-    owner_of(handle).receive(rest[5], usable_call(grad, *rest[:5]))
+def _hand_over(handle: Tensor, grad: Tensor, *arguments: Any) -> Tensor:
+    *bags, features, _site = arguments
+    owner_of(handle).receive(features, usable_call(grad, *bags))
     return torch.zeros_like(handle)
 
 
@@ -122,13 +121,13 @@ def _hand_over(handle: Tensor, grad: Tensor, *rest: Any) -> Tensor:
 hand_over = define(
     f"hand_over(Tensor tables, Tensor grad, {BAGS_SCHEMA}, int[] features, int site) -> Tensor",
     _hand_over,
-    lambda handle, *rest: torch.empty_like(handle),
+    lambda handle, *_: torch.empty_like(handle),
 )
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.features, _, ctx.site = inputs[6:]
+    *handle_and_bags, ctx.features, _size, ctx.site = inputs
+    ctx.save_for_backward(*handle_and_bags)
 
 
 def _pool_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """The operators that check the indices, labels and assertions of a model's own code."""
 
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,18 +10,9 @@ from compilepath.errors import InvalidIndexError
 from compilepath.kernels.library import define_check, define_composite
 
 
-class _Report(NamedTuple):
-    """As `error_flags.Report`. Its one row says whether a value is out of range, and holds the first such."""
-
-    cells: Tensor
-    message: str
-
-    @property
-    def valid(self) -> Tensor:
-        return self.cells[0, 0] == 0
-
-    def describe(self, cells: list[list[int]]) -> str | None:
-        return self.message.replace("{found}", str(cells[0][1]), 1) if cells[0][0] else None
+def _describe(message: str, cells: list[list[int]]) -> str | None:
+    ((is_outside, first_outside, *_),) = cells
+    return message.replace("{found}", str(first_outside), 1) if is_outside else None
 
 
 def _check_range(values: Tensor, first: int, last: int, ignored: int | None, message: str) -> tuple[Tensor, ...]:
@@ -44,9 +35,9 @@ def _check_range(values: Tensor, first: int, last: int, ignored: int | None, mes
         return *results, valid
     found, where = outside.max(0, keepdim=True)
     cells = torch.nn.functional.pad(torch.cat([found, flat.gather(0, where).long()]), (0, len(error_flags.Column) - 2))
-    report: Any = _Report(cells[None] * found, message)
+    report = error_flags.Report(cells[None] * found, partial(_describe, message))
     error_flags.submit(report)
-    return *results, report.valid
+    return *results, ~found[0]
 
 
 # Returns True, nothing, and the flag. `message` may hold {found} and {range}.

@@ -1,9 +1,12 @@
 """Calls a built kernel. Each takes integers and addresses, then the number of threads, and returns a status."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from compilepath.kernels.cpp import build
 
 _OUT_OF_MEMORY = 2
 
@@ -13,6 +16,12 @@ def run(kernel: Callable[..., int], *arguments: int) -> int:
     if status == _OUT_OF_MEMORY:
         raise MemoryError("a kernel could not get its working memory")
     return status
+
+
+@functools.cache
+def plain_kernel(template: str, name: str, arguments: int) -> Callable[..., int]:
+    """From a template that has no variants."""
+    return build.entry_point(build.load(build.render((template,), {})), name, arguments)
 
 
 def address(tensor: Tensor | None) -> int:

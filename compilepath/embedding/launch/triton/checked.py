@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch, trial, tuning
@@ -26,9 +26,7 @@ _mismatches: dict[tuple[torch.device, Variant | trial.CheckVariant], str | None]
 _tiles: dict[tuple[torch.device, Variant], Tile] = {}
 
 
-def check(
-    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None) -> Checked:
     variant = trial.CheckVariant(raw.ids.dtype, raw.inverse is not None, tables.layout.aligned, counts is not None)
     run = launch.check if _passes(variant, tables.device, trial.mismatch_of_check) else aten.check
     return run(tables, order, raw, samples, counts)

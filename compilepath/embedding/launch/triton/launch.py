@@ -13,7 +13,7 @@ from torch import Tensor
 
 from compilepath._compat.triton import run_kernel
 from compilepath.embedding import error_flags
-from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch.aten_check import bag_and_key_offsets, conclude
 from compilepath.embedding.launch.triton import scratch
@@ -58,9 +58,7 @@ def _large_share(total: int, features: int) -> int:
     return min(total, _ceil_div(4 * total, features))
 
 
-def check(
-    tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None) -> Checked:
     ids, lengths, _, _, inverse = raw
     located = transfers.keep(tables.locate(order, inverse is not None))
     features, keys, bags = located.size(0), len(order.keys), lengths.numel()
@@ -76,7 +74,7 @@ def check(
         PADDED=counts is not None,
         BLOCK=_CHECKED_AT_ONCE,
     )
-    return conclude(error_flags.Report(report, tables.layout, order.keys), offsets, extents)
+    return conclude(tables, order, report, offsets, extents)
 
 
 def pool_variants(tables: TableSet, bags: Bags, out: Tensor) -> list[Variant]:
