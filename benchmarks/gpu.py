@@ -25,7 +25,8 @@ from compilepath.embedding.batch import Bags, Call, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch.triton import checked
 from compilepath.embedding.spec import Feature, Layout, TableSpec
-from compilepath.embedding.tables import TableSet, Target, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, group_targets
 from compilepath.kernels.variant import Action
 
 REPLAY, NO_REPLAY = "compile_step, replay", "compile_step"

@@ -13,9 +13,10 @@ from compilepath.embedding import error_flags
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.checks import bag_counts, check_structure
 from compilepath.embedding.keys import KeyOrder
+from compilepath.embedding.launch import Kernels
 from compilepath.embedding.ops.jagged import exclusive_sums
 from compilepath.embedding.ops.lookup import usable_ids
-from compilepath.embedding.tables import Kernels, TableSet
+from compilepath.embedding.tables import TableSet
 from compilepath.frontend.torchrec.batch import key_order, raw_bags
 
 

@@ -10,17 +10,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
 
-from compilepath.embedding.batch import Bags, Call, RawBags
+from compilepath.embedding.batch import Call
 from compilepath.embedding.keys import KeyOrder
-from compilepath.embedding.spec import Feature, Layout, TableSpec
+from compilepath.embedding.spec import Feature, Layout
 from compilepath.kernels import transfers
-from compilepath.kernels.variant import Action, Pooling
+from compilepath.kernels.variant import Pooling
+
+if TYPE_CHECKING:
+    from compilepath.embedding.launch import Kernels
 
 _REMEMBERED = 64
 
@@ -29,7 +32,7 @@ def descriptor(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return transfers.constant(rows, torch.int64, device)
 
 
-def _address(tensor: Tensor, offset: int) -> int:
+def address_in(tensor: Tensor, offset: int) -> int:
     return tensor.data_ptr() + offset * tensor.element_size()
 
 
@@ -135,7 +138,7 @@ class TableSet:
         for same_key in by_key.values():
             for place, index in enumerate(same_key):
                 feature = self.layout.features[index]
-                address = _address(self.weights[feature.table], self.layout.tables[feature.table].offset)
+                address = address_in(self.weights[feature.table], self.layout.tables[feature.table].offset)
                 rows.append((index, address, feature.column, int(feature.mean), place))
         pooling, copies = Pooling(any(row[3] for row in rows)), max(map(len, by_key.values()))
         alignment = math.gcd(16, dim * table_type.itemsize, *(row[1] for row in rows))
@@ -149,153 +152,3 @@ def _with_keys_apart(layout: Layout, indices: list[int]) -> Layout:
         features.append(feature._replace(key=f"{feature.key}#{seen[index]}") if seen[index] else feature)
         seen[index] += 1
     return replace(selected, features=tuple(features))
-
-
-class Target(NamedTuple):
-    """What to do with the merged gradient of one table."""
-
-    table: int  # the id of its parameter
-    action: Action
-    destination: Tensor  # the table, or a buffer of its shape
-    state: Sequence[Tensor] = ()
-
-
-class Use(NamedTuple):
-    """One feature of one call, as a row of `Targets.use_descriptor`."""
-
-    call: int
-    feature: int  # its index in that call's layout
-    column: int
-    mean: int
-    table: int  # its index in `Targets.tables`
-    copy: int  # numbers the features of that call that read one key
-
-
-class TargetTable(NamedTuple):
-    """One table of a target. A flat parameter holds several."""
-
-    target: Target
-    target_index: int
-    table: TableSpec
-    uses: slice  # of `Targets.uses`
-    first_key: int  # the rows of all tables are numbered end to end, so that one sort serves them all
-
-    @property
-    def state_offset(self) -> int:
-        return self.table.rows_before if self.target.action == Action.ROWWISE_ADAGRAD else self.table.offset
-
-    def addresses(self) -> tuple[int, ...]:
-        """Of the destination and of two state tensors; 0 for one that is absent."""
-        state = [_address(tensor, self.state_offset) for tensor in self.target.state]
-        return (_address(self.target.destination, self.table.offset), *state, 0, 0)[:3]
-
-
-class TargetGroup(NamedTuple):
-    """The tables that one backward launch serves."""
-
-    action: Action
-    table_type: torch.dtype
-    dim: int
-    pooling: Pooling
-    tables: slice  # of `Targets.tables`
-
-
-class Targets:
-    """All that one backward pass acts on, with each table's uses over all features and calls."""
-
-    def __init__(self, called: Sequence[TableSet]) -> None:
-        self.device = called[0].device
-        self.layouts = [tables.layout for tables in called]
-        self.batches = [tables.batch for tables in called]
-        self.groups: list[TargetGroup] = []
-        self.tables: list[TargetTable] = []
-        self.uses: list[Use] = []
-        self.rows = 0
-        self.readers = [Counter[str]() for _ in called]  # per call, the number of uses of each key
-        self.plan: Any = None  # what the kernels have worked out from the rest
-
-    @functools.cached_property
-    def table_descriptor(self) -> Tensor:
-        """Per table: destination, two state addresses, rows, first use, uses, target's index, first key."""
-        rows = [
-            (*each.addresses(), each.table.rows, first, each.uses.stop - first, each.target_index, each.first_key)
-            for each in self.tables
-            for first in [each.uses.start]
-        ]
-        return descriptor(rows, self.device)
-
-    @functools.cached_property
-    def use_descriptor(self) -> Tensor:
-        return descriptor(self.uses, self.device)
-
-    def add_group(self, action: Action, table_type: torch.dtype, dim: int, members: "list[_Member]") -> None:
-        first_table, first_use = len(self.tables), len(self.uses)
-        for target, index, table, readings in members:
-            uses = slice(len(self.uses), len(self.uses) + len(readings))
-            for call, position, (key, _, column, mean) in readings:
-                self.uses.append(Use(call, position, column, int(mean), len(self.tables), self.readers[call][key]))
-                self.readers[call][key] += 1
-            self.tables.append(TargetTable(target, index, table, uses, self.rows))
-            self.rows += table.rows
-        pooling = Pooling(any(use.mean for use in self.uses[first_use:]))
-        self.groups.append(TargetGroup(action, table_type, dim, pooling, slice(first_table, len(self.tables))))
-
-
-_Reading = tuple[int, int, Feature]  # a call, and a feature with its index in that call's layout
-_Member = tuple[Target, int, TableSpec, list[_Reading]]
-
-
-class UpdateArgs(NamedTuple):
-    """The numbers of one update, on the tables' device."""
-
-    coefficients: Tensor  # float32; for each target: rate, epsilon, 1 - beta1, 1 - beta2, gradient sign
-    scale: Tensor | None = None  # multiplies every gradient
-    valid: Tensor | None = None  # when false, nothing is written
-
-
-def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> Targets:
-    """Gathers each table's uses over all features and calls, so that its rows get one merged update."""
-    readings: dict[int, dict[TableSpec, list[_Reading]]] = defaultdict(lambda: defaultdict(list))
-    wanted = {target.table for target in targets}
-    for call, tables in enumerate(called):
-        for parameter in wanted & tables.uses.keys():
-            for position, feature in tables.uses[parameter]:
-                table = tables.layout.tables[feature.table]._replace(name="")  # one table may go by several names
-                readings[parameter][table].append((call, position, feature))
-    members: dict[tuple[Action, torch.dtype, int], list[_Member]] = defaultdict(list)
-    for index, target in enumerate(targets):
-        for table, own in readings[target.table].items():
-            members[target.action, target.destination.dtype, table.dim].append((target, index, table, own))
-    grouped = Targets(called)
-    for kind, own_members in members.items():
-        grouped.add_group(*kind, own_members)
-    return grouped
-
-
-class Kernels(Protocol):
-    """What each language's `launch` module provides."""
-
-    LANGUAGE: str
-
-    def check(
-        self, tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """`Bags.offsets`, `Bags.extents`, and whether the batch is valid.
-
-        If the batch is padded, `counts` has its true numbers of ids and of bags; -1 is all of them.
-        """
-
-    def pool(self, tables: TableSet, bags: Bags, out: Tensor) -> None:
-        """Fills `out`, whose rows may be apart. If it is flat, each feature's rows go where its extent says."""
-
-    def weight_gradient(self, tables: TableSet, call: Call) -> Tensor:
-        """The gradient of the per-id weights."""
-
-    def squared_norm(self, targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> tuple[Tensor, Any]:
-        """That of the merged gradients, and their sorted entries if these kernels can use them again."""
-
-    def merge(self, targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: Any = None) -> None:
-        """Merges each table's gradient rows and does its target's action.
-
-        `entries` are from `squared_norm` of the same targets and calls, and point into the calls' gradients.
-        """

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from compilepath._compat.modules import GLOBAL_MODULE_HOOKS, children_of, hooks_of, parameters_of
 from compilepath._compat.tracing import untraced
+from compilepath.embedding.launch import Kernels
 from compilepath.embedding.launch.select import kernels_for
 from compilepath.embedding.spec import Layout
-from compilepath.embedding.tables import Kernels, TableSet
+from compilepath.embedding.tables import TableSet
 from compilepath.frontend import shim
 from compilepath.guard import Guard
 from compilepath.kernels.variant import TABLE_TYPES

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from compilepath.embedding.batch import Call
-from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.optim.rules import RowCoefficients
 from compilepath.optim.schedule import Upload

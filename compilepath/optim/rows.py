@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from compilepath.embedding.batch import Call
-from compilepath.embedding.tables import TableSet, Target, Targets, UpdateArgs, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, Targets, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action
 from compilepath.optim.rules import RowCoefficients

@@ -10,7 +10,8 @@ from compilepath.embedding.batch import Bags, Call, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch.triton import launch
 from compilepath.embedding.spec import Feature, Layout, TableSpec
-from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, UpdateArgs, group_targets
 from compilepath.kernels.variant import Action
 
 KEYS = ("b", "unread", "a")

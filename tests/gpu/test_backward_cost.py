@@ -16,7 +16,8 @@ import compilepath
 from compilepath.embedding.batch import Bags, Call
 from compilepath.embedding.launch.triton import launch
 from compilepath.embedding.spec import Feature, Layout, TableSpec
-from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets, of_batch
+from compilepath.embedding.tables import TableSet, of_batch
+from compilepath.embedding.targets import Target, UpdateArgs, group_targets
 from compilepath.kernels.variant import Action
 
 ROWS = 50

@@ -17,7 +17,8 @@ from compilepath.embedding.batch import Bags, Call, RawBags
 from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch, trial
 from compilepath.embedding.spec import Feature, Layout, TableSpec
-from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, UpdateArgs, group_targets
 from compilepath.kernels.triton.tiles import Build, candidates
 from compilepath.kernels.variant import Action, Pooling, Variant
 

@@ -1,4 +1,4 @@
-"""`tables.Kernels` in plain torch operators: what the GPU kernels are checked against, and what stands in for them.
+"""`launch.Kernels` in plain torch operators: what the GPU kernels are checked against, and what stands in for them.
 
 No size here depends on data and nothing is read back, so a step still masks a bad batch, never waits for its device,
 and can be replayed. The price is that every feature makes a pass over all of the batch's ids.
@@ -13,7 +13,8 @@ from torch import Tensor
 from compilepath.embedding.batch import Bags, Call
 from compilepath.embedding.launch.aten_check import between, positions
 from compilepath.embedding.launch.aten_check import check as check
-from compilepath.embedding.tables import TableSet, Targets, TargetTable, UpdateArgs
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Targets, TargetTable, UpdateArgs
 from compilepath.kernels.variant import Action
 
 LANGUAGE = "aten"

@@ -1,4 +1,4 @@
-"""Calls the CPU kernels. Implements `tables.Kernels`."""
+"""Calls the CPU kernels. Implements `launch.Kernels`."""
 
 import functools
 from array import array
@@ -10,7 +10,8 @@ from torch import Tensor
 from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_contents
 from compilepath.embedding.keys import KeyOrder
-from compilepath.embedding.tables import TableSet, Targets, UpdateArgs
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Targets, UpdateArgs
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, plain_kernel, run

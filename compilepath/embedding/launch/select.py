@@ -4,8 +4,7 @@ import importlib.util
 
 import torch
 
-from compilepath.embedding.launch import cpp
-from compilepath.embedding.tables import Kernels
+from compilepath.embedding.launch import Kernels, cpp
 
 CHOICES = ("auto", "cpp", "triton", "fbgemm")
 

@@ -18,7 +18,8 @@ from torch import Tensor
 from compilepath._compat.modules import parameters_of, tensor_holder
 from compilepath.embedding.batch import Call
 from compilepath.embedding.spec import Feature, Layout, TableSpec
-from compilepath.embedding.tables import TableSet, Target
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target
 from compilepath.errors import ExportError, InvalidBatchError, log
 from compilepath.frontend.module_lookup import Exportable, ModuleLookup, Unfusable, read_weight
 from compilepath.guard import Guard

@@ -26,7 +26,7 @@ from compilepath.kernels.triton.rows import (
     write,
 )
 
-TABLE_FIELDS, COEFFICIENTS = tl.constexpr(8), tl.constexpr(5)  # see `tables.Targets` and `tables.Step`
+TABLE_FIELDS, COEFFICIENTS = tl.constexpr(8), tl.constexpr(5)  # see `Targets` and `UpdateArgs`
 BITS, LEVELS = tl.constexpr(4), tl.constexpr(3)  # a block holds 2**BITS entries, or as many blocks of the level below
 
 

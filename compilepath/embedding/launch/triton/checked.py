@@ -1,4 +1,4 @@
-"""The Triton kernels as a step uses them. Implements `tables.Kernels`.
+"""The Triton kernels as a step uses them. Implements `launch.Kernels`.
 
 The first time that a variant meets a device, it is compared with plain torch operators and then tuned. Where it
 differs, those operators do its work.
@@ -15,7 +15,8 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch, trial, tuning
 from compilepath.embedding.launch.triton.scratch import backward_variants
-from compilepath.embedding.tables import TableSet, Targets, UpdateArgs
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Targets, UpdateArgs
 from compilepath.errors import warn_slow
 from compilepath.kernels.triton.tiles import Build, Tile, untuned
 from compilepath.kernels.variant import Action, Variant

@@ -1,4 +1,4 @@
-"""Calls the Triton kernels. Implements `tables.Kernels`. Nothing here reads a device tensor.
+"""Calls the Triton kernels. Implements `launch.Kernels`. Nothing here reads a device tensor.
 
 `builds` has one for each group of tables. Without it, the kernels run with their untuned tiles.
 """
@@ -17,7 +17,8 @@ from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch.aten_check import bag_and_key_offsets, conclude
 from compilepath.embedding.launch.triton import scratch
-from compilepath.embedding.tables import TableSet, Target, Targets, UpdateArgs, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, Targets, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.kernels.triton import backward, forward
 from compilepath.kernels.triton import check as checking

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from compilepath.embedding.batch import Call
 from compilepath.embedding.spec import Layout
-from compilepath.embedding.tables import Targets, UpdateArgs, descriptor
+from compilepath.embedding.tables import descriptor
+from compilepath.embedding.targets import Targets, UpdateArgs
 from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action, Variant
 

@@ -16,7 +16,8 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch
 from compilepath.embedding.spec import Feature, Layout, TableSpec
-from compilepath.embedding.tables import TableSet, Target, UpdateArgs, group_targets
+from compilepath.embedding.tables import TableSet
+from compilepath.embedding.targets import Target, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.kernels.triton.tiles import Build
 from compilepath.kernels.variant import Action, Pooling, Variant

@@ -1,0 +1,134 @@
+"""Tells the kernels of a backward pass what to do to each table, and which features of which calls read it."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilepath.embedding.spec import Feature, TableSpec
+from compilepath.embedding.tables import TableSet, address_in, descriptor
+from compilepath.kernels.variant import Action, Pooling
+
+
+class Target(NamedTuple):
+    """What to do with the merged gradient of one table."""
+
+    table: int  # the id of its parameter
+    action: Action
+    destination: Tensor  # the table, or a buffer of its shape
+    state: Sequence[Tensor] = ()
+
+
+class Use(NamedTuple):
+    """One feature of one call, as a row of `Targets.use_descriptor`."""
+
+    call: int
+    feature: int  # its index in that call's layout
+    column: int
+    mean: int
+    table: int  # its index in `Targets.tables`
+    copy: int  # numbers the features of that call that read one key
+
+
+class TargetTable(NamedTuple):
+    """One table of a target. A flat parameter holds several."""
+
+    target: Target
+    target_index: int
+    table: TableSpec
+    uses: slice  # of `Targets.uses`
+    first_key: int  # the rows of all tables are numbered end to end, so that one sort serves them all
+
+    @property
+    def state_offset(self) -> int:
+        return self.table.rows_before if self.target.action == Action.ROWWISE_ADAGRAD else self.table.offset
+
+    def addresses(self) -> tuple[int, ...]:
+        """Of the destination and of two state tensors; 0 for one that is absent."""
+        state = [address_in(tensor, self.state_offset) for tensor in self.target.state]
+        return (address_in(self.target.destination, self.table.offset), *state, 0, 0)[:3]
+
+
+class TargetGroup(NamedTuple):
+    """The tables that one backward launch serves."""
+
+    action: Action
+    table_type: torch.dtype
+    dim: int
+    pooling: Pooling
+    tables: slice  # of `Targets.tables`
+
+
+class Targets:
+    """All that one backward pass acts on, with each table's uses over all features and calls."""
+
+    def __init__(self, called: Sequence[TableSet]) -> None:
+        self.device = called[0].device
+        self.layouts = [tables.layout for tables in called]
+        self.batches = [tables.batch for tables in called]
+        self.groups: list[TargetGroup] = []
+        self.tables: list[TargetTable] = []
+        self.uses: list[Use] = []
+        self.rows = 0
+        self.readers = [Counter[str]() for _ in called]  # per call, the number of uses of each key
+        self.plan: Any = None  # what the kernels have worked out from the rest
+
+    @functools.cached_property
+    def table_descriptor(self) -> Tensor:
+        """Per table: destination, two state addresses, rows, first use, uses, target's index, first key."""
+        rows = [
+            (*each.addresses(), each.table.rows, first, each.uses.stop - first, each.target_index, each.first_key)
+            for each in self.tables
+            for first in [each.uses.start]
+        ]
+        return descriptor(rows, self.device)
+
+    @functools.cached_property
+    def use_descriptor(self) -> Tensor:
+        return descriptor(self.uses, self.device)
+
+    def add_group(self, action: Action, table_type: torch.dtype, dim: int, members: "list[_Member]") -> None:
+        first_table, first_use = len(self.tables), len(self.uses)
+        for target, index, table, readings in members:
+            uses = slice(len(self.uses), len(self.uses) + len(readings))
+            for call, position, (key, _, column, mean) in readings:
+                self.uses.append(Use(call, position, column, int(mean), len(self.tables), self.readers[call][key]))
+                self.readers[call][key] += 1
+            self.tables.append(TargetTable(target, index, table, uses, self.rows))
+            self.rows += table.rows
+        pooling = Pooling(any(use.mean for use in self.uses[first_use:]))
+        self.groups.append(TargetGroup(action, table_type, dim, pooling, slice(first_table, len(self.tables))))
+
+
+_Reading = tuple[int, int, Feature]  # a call, and a feature with its index in that call's layout
+_Member = tuple[Target, int, TableSpec, list[_Reading]]
+
+
+class UpdateArgs(NamedTuple):
+    """The numbers of one update, on the tables' device."""
+
+    coefficients: Tensor  # float32; for each target: rate, epsilon, 1 - beta1, 1 - beta2, gradient sign
+    scale: Tensor | None = None  # multiplies every gradient
+    valid: Tensor | None = None  # when false, nothing is written
+
+
+def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> Targets:
+    """Gathers each table's uses over all features and calls, so that its rows get one merged update."""
+    readings: dict[int, dict[TableSpec, list[_Reading]]] = defaultdict(lambda: defaultdict(list))
+    wanted = {target.table for target in targets}
+    for call, tables in enumerate(called):
+        for parameter in wanted & tables.uses.keys():
+            for position, feature in tables.uses[parameter]:
+                table = tables.layout.tables[feature.table]._replace(name="")  # one table may go by several names
+                readings[parameter][table].append((call, position, feature))
+    members: dict[tuple[Action, torch.dtype, int], list[_Member]] = defaultdict(list)
+    for index, target in enumerate(targets):
+        for table, own in readings[target.table].items():
+            members[target.action, target.destination.dtype, table.dim].append((target, index, table, own))
+    grouped = Targets(called)
+    for kind, own_members in members.items():
+        grouped.add_group(*kind, own_members)
+    return grouped
