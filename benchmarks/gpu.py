@@ -20,13 +20,12 @@ from shapes import WORKLOADS, Workload, draw_bags
 from torch import Tensor, nn
 
 import compilepath
-from compilepath.embedding import tables as descriptions
 from compilepath.embedding.batch import Bags, Call, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch.triton import checked
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Target, group_targets
+from compilepath.embedding.targets import Target, UpdateArgs, group_targets
 from compilepath.kernels.variant import Action
 
 REPLAY, NO_REPLAY = "compile_step, replay", "compile_step"
@@ -166,7 +165,7 @@ def kernel_bandwidths(w: Workload, device: torch.device) -> dict[str, float]:
     targets = group_targets(
         [tables], [Target(id(each), Action.ROWWISE_ADAGRAD, each, [each.new_zeros(w.rows)]) for each in weights]
     )
-    step = descriptions.UpdateArgs(torch.tensor([1e-3, 1e-8, 0.0, 0.0, 1.0] * w.features, device=device))
+    step = UpdateArgs(torch.tensor([1e-3, 1e-8, 0.0, 0.0, 1.0] * w.features, device=device))
     calls, moved, row = [], {"lookup": 0, "backward": 0}, weights[0][0].nbytes
     for seed in range(3):
         ids, lengths, inverse = draw_bags(w, w.samples, torch.Generator().manual_seed(seed))

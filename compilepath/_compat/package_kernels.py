@@ -27,7 +27,7 @@ def lower_to_cpp(operator: Any, kernel_named: Callable[[str], CppKernel]) -> Non
     ir = require("torch._inductor.ir")
     extern: Any = require("torch._inductor.ir:ExternKernelOut")
 
-    class Call(extern):
+    class KernelCall(extern):
         def codegen(self, wrapper: Any) -> None:
             _define(wrapper, self.ours, len(self.present))
             given = iter(self.inputs)
@@ -37,7 +37,7 @@ def lower_to_cpp(operator: Any, kernel_named: Callable[[str], CppKernel]) -> Non
     def lower(unused: None, name: str, tensors: list[Any], size: list[Any], dtype: Any) -> Any:
         inputs = [extern.require_contiguous(extern.realize_input(each)) for each in tensors if each is not None]
         # A flexible layout lets a concatenation give the kernel its own buffer to write to.
-        call = Call(ir.FlexibleLayout(inputs[0].get_device(), dtype, list(size)), inputs)
+        call = KernelCall(ir.FlexibleLayout(inputs[0].get_device(), dtype, list(size)), inputs)
         call.ours, call.present = kernel_named(name), [each is not None for each in tensors]
         return ir.TensorBox.create(call)
 

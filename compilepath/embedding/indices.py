@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 Value = Any  # a tensor, or its node in a graph
-Size = Any
+SymSize = Any
 
 
 class Checker(Protocol):
     def example(self, value: Value) -> Any:
         """What has the value's type and number of dimensions."""
 
-    def size(self, tensor: Value, dim: int | None) -> Size:
+    def size(self, tensor: Value, dim: int | None) -> SymSize:
         """With None, the number of elements."""
 
-    def within(self, index: Value, size: Size, wraps: bool, ignored: int | None) -> Value:
+    def within(self, index: Value, size: SymSize, wraps: bool, ignored: int | None) -> Value:
         """The index, to be read in its place. If it `wraps`, it may count from the end."""
 
 
-class _Call(NamedTuple):
+class _IndexedCall(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
     checker: Checker
@@ -42,48 +42,48 @@ class _Call(NamedTuple):
         example = self.checker.example(value)
         return isinstance(example, Tensor) and example.dtype in (torch.int64, torch.int32)
 
-    def check(self, position: int, name: str, size: Size, wraps: bool = False, ignored: int | None = None) -> None:
+    def check(self, position: int, name: str, size: SymSize, wraps: bool = False, ignored: int | None = None) -> None:
         example = self.checker.example(index := self.get(position, name))
         if isinstance(example, Tensor) and not example.is_floating_point():
             self.set(position, name, self.checker.within(index, size, wraps, ignored))
 
-    def size_along(self, dim: int | None) -> Size:
+    def size_along(self, dim: int | None) -> SymSize:
         source = self.get(0, "input")
         return self.checker.size(source, dim if self.dims(source) else None)
 
 
-def _along_dim(call: _Call, wraps: bool = False) -> None:
+def _along_dim(call: _IndexedCall, wraps: bool = False) -> None:
     if isinstance(dim := call.get(1, "dim"), int):
         call.check(2, "index", call.size_along(dim), wraps)
 
 
-def _flat(call: _Call) -> None:
+def _flat(call: _IndexedCall) -> None:
     call.check(1, "index", call.size_along(None), wraps=True)
 
 
-def _take_along_dim(call: _Call) -> None:
+def _take_along_dim(call: _IndexedCall) -> None:
     if call.get(2, "dim") is None:  # along a dimension it takes any index, modulo the size
         call.check(1, "indices", call.size_along(None))
 
 
-def _embedding(call: _Call) -> None:
+def _embedding(call: _IndexedCall) -> None:
     """`torch.embedding` takes the weight first, and the functional form the ids."""
     ids, weight = (0, 1) if call.is_index(call.get(0, "input")) else (1, 0)
     call.check(ids, "indices" if ids else "input", call.checker.size(call.get(weight, "weight"), 0))
 
 
-def _classes(call: _Call, ignored_at: int | None) -> None:
+def _classes(call: _IndexedCall, ignored_at: int | None) -> None:
     ignored = None if ignored_at is None else call.get(ignored_at, "ignore_index", -100)
     call.check(1, "target", call.size_along(min(1, call.dims(call.get(0, "input")) - 1)), ignored=ignored)
 
 
-def _one_hot(call: _Call) -> None:
+def _one_hot(call: _IndexedCall) -> None:
     classes = call.get(1, "num_classes", -1)
     if not isinstance(classes, int) or classes >= 0:
         call.check(0, "input", classes)
 
 
-def _subscript(call: _Call, skips_none: bool = True) -> None:
+def _subscript(call: _IndexedCall, skips_none: bool = True) -> None:
     """In `x[...]`, None adds a dimension. In the operators behind it, None leaves one whole."""
     source, given = call.get(0, "input"), call.get(1, "indices")
     items = list(given) if isinstance(given, tuple | list) else [given]
@@ -106,7 +106,7 @@ def _subscript(call: _Call, skips_none: bool = True) -> None:
     call.set(1, "indices", type(given)(items) if isinstance(given, tuple | list) else items[0])
 
 
-_RULES: dict[str, Callable[[_Call], None]] = {
+_RULES: dict[str, Callable[[_IndexedCall], None]] = {
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along_dim),
     **dict.fromkeys(("index_select", "index_add", "index_copy", "index_reduce"), _along_dim),
     "index_fill": lambda call: _along_dim(call, wraps=True),
@@ -131,7 +131,7 @@ def with_checked_indices(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], checker: Checker
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments for a call of one of torch's functions, or of the tensor method of this name."""
-    call = _Call(list(args), dict(kwargs), checker)
+    call = _IndexedCall(list(args), dict(kwargs), checker)
     if getattr(function, "namespace", "aten") == "aten" and (rule := _RULES.get(operation_name(function))):
         rule(call)
     return tuple(call.args), call.kwargs

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
-from compilepath.export.arguments import Arguments
+from compilepath.export.arguments import CallSpec
 from compilepath.export.graph import transpose_linear_weights
 from compilepath.export.kernels import use_aten, use_kernels
 from compilepath.export.sizes import Sizes
@@ -24,7 +24,7 @@ _DESCRIPTION = "inputs.json"
 class Exported:
     """`program` takes the tensors that `flatten` returns, which `inputs` describes."""
 
-    def __init__(self, traced: ExportedProgram, arguments: Arguments, sizes: Sizes) -> None:
+    def __init__(self, traced: ExportedProgram, arguments: CallSpec, sizes: Sizes) -> None:
         self._traced, self._arguments, self._sizes = traced, arguments, sizes
         self.program = compat.edited_copy(traced, use_aten)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from compilepath.errors import InvalidBatchError
 
 
-class Field(NamedTuple):
+class InputSpec(NamedTuple):
     """One input of the program."""
 
     name: str
@@ -38,8 +38,8 @@ class Field(NamedTuple):
         return result
 
 
-class Form(Protocol):
-    fields: list[Field]
+class ArgumentSpec(Protocol):
+    fields: list[InputSpec]
 
     def flatten(self, value: Any) -> list[Any]:
         """One tensor per field."""

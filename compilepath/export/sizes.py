@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
 from compilepath.errors import ExportError, InvalidBatchError
-from compilepath.export.fields import Field
+from compilepath.export.fields import InputSpec
 
 
 class Attempt(NamedTuple):
@@ -20,7 +20,7 @@ class Attempt(NamedTuple):
     dynamic_shapes: tuple[dict[int, Any], ...]
 
 
-def attempts(fields: Sequence[Field], example: Sequence[Tensor]) -> Iterator[Attempt]:
+def attempts(fields: Sequence[InputSpec], example: Sequence[Tensor]) -> Iterator[Attempt]:
     """From the most general to the least."""
     shapes = [list(tensor.shape) for tensor in example]
     varying = [[dim for dim, kind in enumerate(field.dims) if kind != "fixed"] for field in fields]
@@ -51,7 +51,7 @@ def _grown(shapes: list[list[int]], dims: list[list[int]], grow: Callable[[int],
 class Sizes:
     """The input sizes that a traced program takes."""
 
-    def __init__(self, fields: Sequence[Field], program: ExportedProgram) -> None:
+    def __init__(self, fields: Sequence[InputSpec], program: ExportedProgram) -> None:
         names = program.graph_signature.user_inputs
         traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
         self._fields, self._fixed_at = fields, compat.where_fixed(traced)

@@ -13,7 +13,7 @@ from compilepath.embedding.batch import RawBags
 from compilepath.embedding.checks import check_keys
 from compilepath.embedding.keys import positions_in
 from compilepath.errors import ExportError, InvalidBatchError
-from compilepath.export.fields import Field, Form
+from compilepath.export.fields import ArgumentSpec, InputSpec
 from compilepath.export.structure import bounded_sizes
 from compilepath.frontend.torchrec.batch import inverse_keys, key_order, lengths_of, raw_bags
 from compilepath.frontend.torchrec.jagged import select_keys
@@ -34,7 +34,7 @@ def _expect(name: str, value: Any, cls: type) -> None:
         raise InvalidBatchError(f"{name} must be a {cls.__name__}, not {type(value).__name__}")
 
 
-class _JaggedForm:
+class _JaggedSpec:
     """values, lengths and, if the example has them, weights."""
 
     def __init__(self, name: str, example: Any, keys: tuple[str, ...] | None = None) -> None:
@@ -49,9 +49,9 @@ class _JaggedForm:
         if self.weighted:
             self.fields.append(self._field("weights", weights, keys, "ids"))
 
-    def _field(self, part: str, tensor: Tensor, keys: tuple[str, ...] | None, *dims: str) -> Field:
+    def _field(self, part: str, tensor: Tensor, keys: tuple[str, ...] | None, *dims: str) -> InputSpec:
         dims += ("fixed",) * (tensor.dim() - len(dims))
-        return Field(f"{self.name}_{part}", tensor.dtype, tensor.device, dims, keys)
+        return InputSpec(f"{self.name}_{part}", tensor.dtype, tensor.device, dims, keys)
 
     def _check(self, value: Any) -> None:
         values, weights, offsets = value.values(), value.weights_or_none(), value.offsets_or_none()
@@ -80,7 +80,7 @@ class _JaggedForm:
         return JaggedTensor(values, weights, bounded_sizes(values, lengths, None, 1)[0])
 
 
-class _KeyedJaggedForm(_JaggedForm):
+class _KeyedJaggedSpec(_JaggedSpec):
     """A fixed batch has lengths of shape [keys, samples]. A variable one has them flat, and one or two more inputs."""
 
     def __init__(self, name: str, example: Any) -> None:
@@ -137,11 +137,11 @@ class _KeyedJaggedForm(_JaggedForm):
         )
 
 
-class _KeyedForm:
+class _KeyedSpec:
     def __init__(self, name: str, example: Any) -> None:
         self.name, self.layout, values = name, self._layout(example), example.values()
         dims = tuple("fixed" if dim == example.key_dim() else "free" for dim in range(values.dim()))
-        self.fields = [Field(f"{name}_values", values.dtype, values.device, dims, tuple(example.keys()))]
+        self.fields = [InputSpec(f"{name}_values", values.dtype, values.device, dims, tuple(example.keys()))]
 
     @staticmethod
     def _layout(value: Any) -> tuple[list[str], list[int], int]:
@@ -158,12 +158,12 @@ class _KeyedForm:
         return KeyedTensor(list(keys), list(lengths), next(tensors), dim)
 
 
-def describe(name: str, value: Any) -> Form | None:
+def describe(name: str, value: Any) -> ArgumentSpec | None:
     if isinstance(value, KeyedJaggedTensor):
-        return _KeyedJaggedForm(name, value)
+        return _KeyedJaggedSpec(name, value)
     if isinstance(value, JaggedTensor):
-        return _JaggedForm(name, value)
-    return _KeyedForm(name, value) if isinstance(value, KeyedTensor) else None
+        return _JaggedSpec(name, value)
+    return _KeyedSpec(name, value) if isinstance(value, KeyedTensor) else None
 
 
 def plain_output(value: Any) -> Any:

@@ -13,7 +13,7 @@ from compilepath import frontend
 from compilepath._compat import export as compat
 from compilepath.errors import ExportError, InvalidBatchError
 from compilepath.export import graph, sizes
-from compilepath.export.arguments import Arguments
+from compilepath.export.arguments import CallSpec
 from compilepath.export.exported import Exported
 from compilepath.export.length import model_files, symbolic_len
 from compilepath.export.outputs import plain_output
@@ -33,7 +33,7 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
     args = example_args if type(example_args) in (tuple, list) else (example_args,)
     frontend.install()
     model = unwrap(model)
-    arguments = Arguments(model, args, example_kwargs or {})
+    arguments = CallSpec(model, args, example_kwargs or {})
     example = arguments.flatten(args, example_kwargs or {})
     flat_model = _flat_model(replicate(model), arguments)
     failure: Exception | None = None
@@ -67,7 +67,7 @@ def _trace(flat_model: nn.Module, attempt: sizes.Attempt) -> ExportedProgram:
 
 
 def _ignore_unread_members(
-    flat_model: nn.Module, attempt: sizes.Attempt, arguments: Arguments, program: ExportedProgram
+    flat_model: nn.Module, attempt: sizes.Attempt, arguments: CallSpec, program: ExportedProgram
 ) -> None:
     """Traces again with stand-ins that record reads. If the model treats those differently, every constant is kept."""
     with suppress(Exception), arguments.ignoring_unread():
@@ -77,7 +77,7 @@ def _ignore_unread_members(
         torch.testing.assert_close(again.constants, program.constants, rtol=0, atol=0, equal_nan=True)
 
 
-def _flat_model(replica: Any, arguments: Arguments) -> nn.Module:
+def _flat_model(replica: Any, arguments: CallSpec) -> nn.Module:
     owner = getattr(replica, "__self__", replica)
     files = model_files(owner)
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="kernels were declared for the interpreter"
 )
 CPU = torch.device("cpu")
-SIZE = trial.Size(8, 4, (4,), 0)
+SIZE = trial.TrialSize(8, 4, (4,), 0)
 SHARED_MEMORY = 48 * 1024  # what every GPU gives a program
 MOST_REGISTERS = 96
 ROW_KERNELS = {"pool", "expand", "sum_blocks", "sum_bags", "merge", "dot_rows"}

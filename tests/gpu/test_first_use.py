@@ -49,7 +49,7 @@ def break_kernels(monkeypatch, *names, how="wrong"):
         ("check", "checks batches"),
         ("expand", "pool kernel"),
         ("dot_rows", "weight_gradient kernel"),
-        ("sum_blocks", "adagrad kernel for torch.float32 tables of width 8"),
+        ("sum_blocks", "adagrad kernel for torch.float32 tables of dim 8"),
     ],
 )
 def test_a_wrong_kernel_gives_way_to_torchs_operators(device, monkeypatch, kernel, named):
@@ -127,7 +127,7 @@ def stopwatch(monkeypatch, tmp_path):
         timed.append(run())
         return -len(timed)
 
-    small = trial.Size(4, 8, (1, 2), 0)
+    small = trial.TrialSize(4, 8, (1, 2), 0)
     monkeypatch.setenv("COMPILEPATH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_milliseconds", milliseconds)
     monkeypatch.setattr(tuning, "_scratch_to_time", lambda variant, device: trial.Scratch(variant, small, device))

@@ -134,7 +134,7 @@ def test_every_tile_gives_the_same_bits(device, monkeypatch, action):
 
     monkeypatch.setattr(trial.Scratch, "_eighths", inexact)
     variant = Variant(action, torch.float32, 64, Pooling.MEAN, torch.int64, weighted=True, variable=True)
-    size = trial.Size(12 if device.type == "cpu" else 4000, 9, (0, 1, 3, 11), 0.7)
+    size = trial.TrialSize(12 if device.type == "cpu" else 4000, 9, (0, 1, 3, 11), 0.7)
     first, *others = (
         trial.Scratch(variant, size, device).results(launch, builds=[Build(variant, tile)])
         for tile in candidates(variant)

@@ -32,7 +32,7 @@ def _sum_into(count: int, index: Tensor, rows: Tensor, wanted: Tensor) -> Tensor
     return sums.index_put_((index,), torch.where(wanted[:, None], rows, 0), accumulate=True)
 
 
-class _Feature(NamedTuple):
+class _FeatureOfCall(NamedTuple):
     """One feature of a call. `own`, `ids` and `bags` have an element for each of the call's ids."""
 
     own: Tensor
@@ -43,7 +43,7 @@ class _Feature(NamedTuple):
     place: Tensor
 
     @classmethod
-    def of(cls, bags: Bags, index: int, mean: int) -> "_Feature":
+    def of(cls, bags: Bags, index: int, mean: int) -> "_FeatureOfCall":
         first, count, place = bags.extents[index]
         # After its last bag come empty ones.
         offsets = bags.offsets[first + positions(len(bags.offsets) + 1, first).clamp(max=count)]
@@ -62,7 +62,7 @@ class _Feature(NamedTuple):
 def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
     for index, (_, table, column, mean) in enumerate(tables.layout.features):
         _, rows, dim, offset, _ = tables.layout.tables[table]
-        weight, feature = _rows(tables.weights[table], offset, rows, dim), _Feature.of(bags, index, mean)
+        weight, feature = _rows(tables.weights[table], offset, rows, dim), _FeatureOfCall.of(bags, index, mean)
         values = weight[feature.ids].float() if rows else out.new_zeros((len(bags.ids), dim))
         values = values if bags.weights is None else values * bags.weights[:, None]
         pooled = _sum_into(len(bags.offsets) - 1, feature.bags, values, feature.own) / feature.divisors
@@ -76,7 +76,7 @@ def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
             out[:, column : column + dim].copy_(torch.where(exists[:, None], pooled[own_bags], 0))
 
 
-def _gradient_of_ids(call: Call, feature: _Feature, column: int, dim: int, table_type: torch.dtype) -> Tensor:
+def _gradient_of_ids(call: Call, feature: _FeatureOfCall, column: int, dim: int, table_type: torch.dtype) -> Tensor:
     """Before their weights. The rows of other features' ids mean nothing."""
     bags, grad = call
     if not grad.numel():
@@ -95,7 +95,7 @@ def weight_gradient(tables: TableSet, call: Call) -> Tensor:
     for index, (_, table, column, mean) in enumerate(tables.layout.features):
         _, rows, dim, offset, _ = tables.layout.tables[table]
         if rows:
-            weight, feature = _rows(tables.weights[table], offset, rows, dim), _Feature.of(call.bags, index, mean)
+            weight, feature = _rows(tables.weights[table], offset, rows, dim), _FeatureOfCall.of(call.bags, index, mean)
             products = _gradient_of_ids(call, feature, column, dim, weight.dtype) * weight[feature.ids].float()
             total += torch.where(feature.own, products.sum(1), 0)
     return total
@@ -114,7 +114,9 @@ class _Merged(NamedTuple):
 def _merged(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> Iterator[_Merged]:
     for table in targets.tables:
         (_, rows, dim, _, _), table_type = table.table, table.target.destination.dtype
-        uses = [(use, _Feature.of(calls[use.call].bags, use.feature, use.mean)) for use in targets.uses[table.uses]]
+        uses = [
+            (use, _FeatureOfCall.of(calls[use.call].bags, use.feature, use.mean)) for use in targets.uses[table.uses]
+        ]
         listed: dict[tuple[int, int], Tensor] = {}  # the uses of one call and copy have different ids
         for use, feature in uses:
             listed[use.call, use.copy] = torch.where(feature.own, feature.ids, listed.get((use.call, use.copy), rows))

@@ -46,14 +46,14 @@ class WeightLookup(ModuleLookup):
 
 def lookup_of(weight: Tensor, choice: str, name: str, sparse: bool) -> WeightLookup:
     lookups = vars(weight).get("_compilepath")
-    if not isinstance(lookups, _Lookups):
-        lookups = vars(weight)["_compilepath"] = _Lookups()
+    if not isinstance(lookups, _LookupsOfWeight):
+        lookups = vars(weight)["_compilepath"] = _LookupsOfWeight()
     if (choice, sparse) not in lookups:
         lookups[choice, sparse] = WeightLookup(weight, choice, name, sparse)
     return lookups[choice, sparse]
 
 
-class _Lookups(dict[tuple[str, bool], WeightLookup]):
+class _LookupsOfWeight(dict[tuple[str, bool], WeightLookup]):
     """Kept on the weight, because they refer to it. A copy or a pickle gets none of them."""
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 // A gather of rows, and its backward pass. `index` has `count` row numbers for each sample.
 
-// Neighbouring samples pick neighbouring rows, so several go together. Otherwise each pick opens another page.
+// Neighbouring samples read neighbouring rows, so several go together. Otherwise each read opens another page.
 constexpr int64_t BLOCK = 8, PARALLEL_NUMBERS = 65536;
 
 EXPORT int64_t gather(const float* rows, int64_t dim, const int64_t* index, int64_t samples, int64_t count,

@@ -49,8 +49,8 @@ def _add(
     The terms are entries, whose addresses `rows` holds. Without `factors` they are the sums of blocks in `rows`.
     """
     lanes = tl.arange(0, total.shape[1])[None, :]
-    done, most = tl.zeros((), tl.int32), largest(count)
-    while done < most:
+    done, longest = tl.zeros((), tl.int32), largest(count)
+    while done < longest:
         for ahead in tl.static_range(AT_ONCE):
             inside, at = done + ahead < count, first + done + ahead
             at = tl.where(at < gap_at, at, at + gap)
@@ -91,13 +91,13 @@ def _sum_runs(
     total, gap = tl.zeros((run.shape[0], LANES), tl.float32), blocks << BITS
     loose = end - begin - gap
     total = _add(total, begin, loose, above << BITS, gap, sources, factors, TABLE_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
-    level, most = tl.zeros((), tl.int32), largest(blocks)
-    while most > 0:
+    level, longest = tl.zeros((), tl.int32), largest(blocks)
+    while longest > 0:
         level += 1
         first, terms = _whole_blocks(begin, end, level)
         first_covered, covering = _whole_blocks(begin, end, level + 1)
         covered = tl.where(level < LEVELS, covering << BITS, 0)
-        loose_blocks, most = terms - covered, largest(covered)
+        loose_blocks, longest = terms - covered, largest(covered)
         total = _add(
             total, first, loose_blocks, first_covered << BITS, covered, block_sums, None, FLOAT32, DIM, 0, AT_ONCE
         )

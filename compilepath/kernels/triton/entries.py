@@ -8,7 +8,7 @@ record of 16 bytes: the gradient row's address, then the table's index above the
 import triton
 import triton.language as tl
 
-USE_FIELDS = tl.constexpr(8)  # see `layout.ListedUse`
+USE_FIELDS = tl.constexpr(8)  # see `scratch.ListedUse`
 
 
 @triton.jit

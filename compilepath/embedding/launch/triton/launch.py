@@ -49,9 +49,9 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, build: Build | 
         run_kernel(kernel, grid, arguments, constants, warps=4 if build is None else build.warps)
 
 
-def _parts(most: int, at_a_time: int, features: int = 1) -> int:
-    """The programs for each feature, if one may have `most` rows. Those that find nothing to do end at once."""
-    return min(_ceil_div(most, at_a_time), _ceil_div(_MAX_PROGRAMS, features))
+def _parts(max_rows: int, at_a_time: int, features: int = 1) -> int:
+    """The programs for each feature, if one may have `max_rows` rows. Those that find nothing to do end at once."""
+    return min(_ceil_div(max_rows, at_a_time), _ceil_div(_MAX_PROGRAMS, features))
 
 
 def _large_share(total: int, features: int) -> int:

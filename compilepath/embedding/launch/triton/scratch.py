@@ -29,7 +29,7 @@ class ListedUse(NamedTuple):
     dim: int
 
 
-class Plan:
+class BackwardPlan:
     """What stays the same from step to step."""
 
     def __init__(self, targets: Targets) -> None:
@@ -55,9 +55,9 @@ class Plan:
         self.place_alignments = list(map(place_alignments, targets.layouts))
 
 
-def plan_of(targets: Targets) -> Plan:
+def plan_of(targets: Targets) -> BackwardPlan:
     if targets.plan is None:
-        targets.plan = Plan(targets)
+        targets.plan = BackwardPlan(targets)
     for each in (targets.table_descriptor, targets.plan.key_bounds, targets.plan.uses[0]):
         transfers.keep(each)
     return targets.plan

@@ -31,15 +31,15 @@ _COEFFICIENTS = (0.5, 0.25, 0.5, 0.25, 1.0, 0.25, 0.5, 0.25, 0.5, -1.0)  # large
 _seeds = itertools.count()
 
 
-class Size(NamedTuple):
+class TrialSize(NamedTuple):
     samples: int
     rows: int  # of each table
     lengths: tuple[int, ...]  # that bags have. Powers of two keep means exact.
     hot_share: float  # of the ids, which are all the same
 
 
-_SHORT_BAGS = Size(24, 20, (0, 1, 2, 8), 0.1)
-_HOT_ID = Size(24, 20, (0, 1, 32, 32), 0.8)  # its run holds blocks of two sizes
+_SHORT_BAGS = TrialSize(24, 20, (0, 1, 2, 8), 0.1)
+_HOT_ID = TrialSize(24, 20, (0, 1, 32, 32), 0.8)  # its run holds blocks of two sizes
 
 
 class CheckVariant(NamedTuple):
@@ -61,7 +61,7 @@ def _apart_from_the_step() -> Iterator[list[error_flags.Report]]:
 class Scratch:
     """Tables and a batch, the same on every device for one seed. They use none of torch's random numbers."""
 
-    def __init__(self, variant: Variant, size: Size, device: torch.device, seed: int = 0) -> None:
+    def __init__(self, variant: Variant, size: TrialSize, device: torch.device, seed: int = 0) -> None:
         self._variant, self._device = variant, device
         self._generator = torch.Generator().manual_seed(seed)
         (action, table_type, dim, *_), (samples, rows, lengths, hot_share) = variant, size

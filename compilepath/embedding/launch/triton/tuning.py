@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.testing
 
-from compilepath.embedding.launch.triton.trial import Scratch, Size
+from compilepath.embedding.launch.triton.trial import Scratch, TrialSize
 from compilepath.errors import log
 from compilepath.kernels import transfers
 from compilepath.kernels.cpp.build import cache_folder
@@ -76,9 +76,9 @@ def _scratch_to_time(variant: Variant, device: torch.device) -> Scratch | None:
     """It grows in steps, so that a slow device is found out on a small input."""
     if device.type != "cuda":
         return None
-    most = min(_MAX_SAMPLES, _TIMED_BYTES // (4 * variant.dim * _IDS_PER_SAMPLE))
-    for samples in (max(most // share, 8) for share in (4096, 64, 1)):
-        scratch = Scratch(variant, Size(samples, 4 * samples, _LENGTHS, _HOT_SHARE), device)
+    max_samples = min(_MAX_SAMPLES, _TIMED_BYTES // (4 * variant.dim * _IDS_PER_SAMPLE))
+    for samples in (max(max_samples // share, 8) for share in (4096, 64, 1)):
+        scratch = Scratch(variant, TrialSize(samples, 4 * samples, _LENGTHS, _HOT_SHARE), device)
         run = scratch.launcher(untuned(variant))
         if all(_seconds(run, device) > _SLOWEST_LAUNCH for _ in range(2)):
             return None
