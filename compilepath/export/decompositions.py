@@ -16,10 +16,14 @@ from compilepath.errors import ExportError
 from compilepath.export import kernels
 from compilepath.export.pooling import pool
 from compilepath.export.scope import forbid, watch
-from compilepath.export.structure import converted, count_to, differences, structure_of, take
+from compilepath.export.structure import converted, count_to, segment_of_each, structure_of, take
 from compilepath.export.tables import Handle
 
 BAD_ID = "an id is outside its table"
+
+
+def _check_weights(ids: Tensor, weights: Tensor | None) -> None:
+    check(weights is None or weights.size(0) == ids.size(0), lambda: "each id needs one weight")
 
 
 def _check_bags(handle: Handle, order: KeyOrder, *arguments: Any) -> tuple[Tensor, Tensor, None]:
@@ -27,7 +31,7 @@ def _check_bags(handle: Handle, order: KeyOrder, *arguments: Any) -> tuple[Tenso
     raw, layout = RawBags(*batch), handle.tables.layout
     if problem := problem_with_types(layout, raw, handle.tables.rows_of(0).device):
         raise ExportError(problem)
-    check(raw.weights is None or raw.weights.size(0) == raw.ids.size(0), lambda: "each id needs one weight")
+    _check_weights(raw.ids, raw.weights)
     inverse = raw.inverse if layout.aligned else None
     located = order.locate(layout, inverse is not None)
     structure = handle.structure = structure_of(raw.ids, raw.lengths, raw.bags_per_key, len(order.keys))
@@ -41,9 +45,10 @@ def _check_bags(handle: Handle, order: KeyOrder, *arguments: Any) -> tuple[Tenso
     outside = (outside & (limit >= 0) if -1 in limits else outside).any()
     forbid(kernels.for_id_check(outside, ids, structure.first_ids, limits), BAD_ID)
 
-    positions, inverse_rows = torch.tensor([each[:2] for each in located], device=ids.device).unbind(1)
+    positions, inverse_rows, _ = torch.tensor(located, device=ids.device).unbind(1)
     counts = take(structure.first_bags.diff(), positions)
     if inverse is not None:
+        check(inverse.size(0) == len(order.inverse_keys), lambda: "inverse_indices need a row for each key")
         bags = take(inverse, inverse_rows)
         forbid((bags < 0) | (bags >= counts[:, None]), "inverse_indices point outside their feature")
     elif not layout.aligned:
@@ -57,9 +62,10 @@ def _check_key_bounds(
     order: KeyOrder, ids: Tensor, lengths: Tensor, weights: Any, strides: Any, keys: int, longest: list[int]
 ) -> tuple[Tensor, Tensor, None]:
     structure = structure_of(ids, lengths, strides, keys)
+    _check_weights(ids, weights)
     watch(ids, weights)
     if longest:
-        key_of_bag = jagged.segment_of_each(structure.first_bags, lengths.size(0))
+        key_of_bag = segment_of_each(structure.first_bags, lengths.size(0))
         limits = take(torch.tensor(longest, device=lengths.device), key_of_bag)
         forbid((lengths > limits) & (limits >= 0), "a bag is longer than its feature's position weights")
     return structure.first_bags, structure.offsets, None
@@ -91,8 +97,9 @@ def _sequence_rows(
 
 def _sequence_bags(offsets: Tensor, extents: Tensor, feature: int, bags: int) -> tuple[Tensor, Tensor]:
     """Each bag's first id, and its length."""
-    own = sequences.bag_offsets(offsets, extents, feature, bags)
-    return take(own, count_to(bags, own)), differences(own)
+    own = (count_to(bags, offsets) + extents[feature, 0]).clamp(max=offsets.size(0) - 2)
+    firsts = take(offsets, own)
+    return firsts, take(offsets, own + 1) - firsts
 
 
 def _padded_sequence(handle: Handle, ids: Tensor, offsets: Tensor, extents: Tensor, *arguments: Any) -> Tensor:
@@ -121,6 +128,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     fbgemm.clamp_bags: _clamp_bags,
     jagged.check_key_bounds: _check_key_bounds,
     jagged.read_size: lambda size, name: size_from(size),
+    jagged.segment_of_each: segment_of_each,
     jagged.view_of_run: _run,
     jagged.copy_of_run: lambda values, offsets, index, count: _run(values, offsets[index], count),
     jagged.pad_rows: _pad_rows,

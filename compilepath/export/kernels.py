@@ -98,6 +98,8 @@ def for_pool(in_aten: Tensor, tables: PackedTables, features: Sequence[int], bag
 def use_aten(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=cpp_call):
         node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+    for node in graph.find_nodes(op="call_function", target=aten.detach_.default):  # it keeps unused constants alive
+        node.target = aten.detach.default
     graph.eliminate_dead_code()
 
 

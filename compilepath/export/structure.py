@@ -31,8 +31,14 @@ def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def differences(bounds: Tensor) -> Tensor:
+    if isinstance(bounds.size(0), int):
+        return bounds.diff()
     index = count_to(bounds.size(0) - 1, bounds)  # slicing would guard on the size
     return take(bounds, index + 1) - take(bounds, index)
+
+
+def segment_of_each(bounds: Tensor, total: int) -> Tensor:
+    return torch.repeat_interleave(differences(bounds), output_size=total)
 
 
 def _bounds(counts: Tensor, total: int, message: str) -> Tensor:
@@ -70,7 +76,7 @@ class Structure:
 
     @cached_property
     def key_of_id(self) -> Tensor:
-        return torch.repeat_interleave(self.first_ids.diff(), output_size=self.ids)
+        return segment_of_each(self.first_ids, self.ids)
 
     def per_id(self, per_key: Sequence[int]) -> Tensor | int:
         if len(set(per_key)) == 1:

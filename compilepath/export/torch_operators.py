@@ -13,7 +13,7 @@ from compilepath.embedding.indices import with_checked_indices
 from compilepath.errors import ExportError
 from compilepath.export.decompositions import BAD_ID, DECOMPOSITIONS, within
 from compilepath.export.scope import forbid
-from compilepath.export.structure import count_to, differences, take
+from compilepath.export.structure import converted, count_to, differences, take
 from compilepath.frontend.fbgemm import aten as fbgemm
 
 # Their indices are in range already.
@@ -112,9 +112,13 @@ def _our_getitem(tensor: Tensor, index: Any) -> Any:
     return take(tensor, index) if isinstance(index, Tensor) and index.dim() == 1 else tensor[index]
 
 
+def _our_to(tensor: Tensor, target: Any, **options: Any) -> Tensor:
+    return converted(tensor, target) if isinstance(target, torch.dtype) else tensor.to(target, **options)
+
+
 _IN_THE_MODEL: dict[Any, Any] = {
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
     Tensor.__getitem__: _getitem,
 }
-_IN_OUR_CODE: dict[Any, Any] = {Tensor.diff: differences, Tensor.__getitem__: _our_getitem}
+_IN_OUR_CODE: dict[Any, Any] = {Tensor.diff: differences, Tensor.__getitem__: _our_getitem, Tensor.to: _our_to}

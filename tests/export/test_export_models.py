@@ -11,6 +11,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     PoolingMode,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+from supported import fused_sequences
 from torch import nn
 from torchrec import DataType, EmbeddingBagCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor, PoolingType
 from torchrec.datasets.utils import Batch
@@ -107,6 +108,16 @@ def test_fused_bags():
     assert_exports(FusedEmbeddingBagCollection(tables, torch.optim.SGD, {"lr": 0.1}), features())
 
 
+def test_fused_sequences():
+    assert_exports(fused_sequences().parts[0], features())
+
+
+def test_many_features_of_alternating_dims():
+    keys = [f"f{i}" for i in range(12)]
+    tables = [bag_config(key, [key], 4 + 4 * (i % 2)) for i, key in enumerate(keys)]
+    assert_exports(EmbeddingBagCollection(tables), features(keys=keys))
+
+
 @pytest.mark.parametrize("kind", ["modules", "collection", "processor"])
 def test_position_weights(kind):
     tables = bags(weighted=True)
@@ -145,6 +156,7 @@ def test_sequences_longer_than_the_example_had():
             found["b@first"].to_padded_dense(),
             scaled.to_padded_dense(),
             f["b"].to_padded_dense(2),
+            JaggedTensor(f.values(), offsets=f.offsets()).to_padded_dense(),
         )
 
     assert_exports(Net(run, tables=sequences()), features())

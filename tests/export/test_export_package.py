@@ -109,6 +109,17 @@ def test_sequences_plain_embeddings_and_dense_layers(tmp_path):
     assert ("compilepath_dense::forward" in packaged_code(tmp_path)) == dense.is_served()
 
 
+def test_dense_kernels_can_be_turned_off(tmp_path, monkeypatch):
+    def write_graph(module, example, path, metadata):
+        Path(path).write_text(module.code)
+
+    monkeypatch.setattr(compat, "compile_package", write_graph)
+    exported = export(nn.Linear(4, 3), (torch.ones(5, 4),))
+    for wanted in (True, False):
+        exported.package(tmp_path / "graph", dense_kernels=wanted)
+        assert ("aten.linear" not in (tmp_path / "graph").read_text()) == (wanted and dense.is_served())
+
+
 def wrapping(flat, position):
     """Extreme integers in one input, among them ones whose sum or differences wrap around to look right."""
     tensor = flat[position]

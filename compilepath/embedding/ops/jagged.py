@@ -22,17 +22,20 @@ def exclusive_sums(sizes: Tensor) -> Tensor:
     return torch.cat([totals.new_zeros(1), totals])  # Inductor's `pad` of an empty tensor reads a null pointer
 
 
-def segment_of_each(offsets: Tensor, total: int) -> Tensor:
+def _segment_of_each(offsets: Tensor, total: int) -> Tensor:
     """For each of `total` elements, the segment that holds it. `offsets` ends with the total."""
     inner = offsets[1:-1].clamp(0, total)
     return offsets.new_zeros(total + 1).index_add(0, inner, torch.ones_like(inner)).cumsum(0)[:-1]
+
+
+segment_of_each = define_composite("segment_of_each(Tensor offsets, SymInt total) -> Tensor", _segment_of_each)
 
 
 def positions_of_runs(firsts: Tensor, counts: Tensor, total: int) -> Tensor:
     """Where the `total` elements of these runs are."""
     bounds = exclusive_sums(counts)
     shifts = torch.cat([firsts - bounds[:-1], bounds[:1]])  # never empty
-    return torch.arange(total, device=bounds.device) + shifts[segment_of_each(bounds, total)]
+    return torch.arange(total, device=bounds.device) + shifts[_segment_of_each(bounds, total)]
 
 
 def positions_of(bounds: Tensor, chosen: Tensor, total: int | None, name: str) -> Tensor:

@@ -16,14 +16,14 @@ def one_extent(bags: int, like: Tensor) -> Tensor:
     return (torch.arange(3, device=like.device) == 1)[None] * bags
 
 
-def bag_offsets(offsets: Tensor, extents: Tensor, feature: int, bags: int) -> Tensor:
+def _bag_offsets(offsets: Tensor, extents: Tensor, feature: int, bags: int) -> Tensor:
     # After a failed check on a GPU the extent is empty, and so must every bag be.
     steps = torch.arange(bags + 1, device=offsets.device)
     return offsets[extents[feature, 0] + torch.minimum(steps, extents[feature, 1])]
 
 
 def _sequence_lengths(offsets: Tensor, extents: Tensor, feature: int, bags: int) -> Tensor:
-    return bag_offsets(offsets, extents, feature, bags).diff()
+    return _bag_offsets(offsets, extents, feature, bags).diff()
 
 
 def _pool_singles(
@@ -54,7 +54,7 @@ def _padded_sequence(
     padding: float,
 ) -> Tensor:
     # One more bag per sample takes the ids beyond `length`. They get a zero gradient, which SparseAdam still acts on.
-    own = bag_offsets(offsets, extents, feature, bags)
+    own = _bag_offsets(offsets, extents, feature, bags)
     positions = own[:-1, None] + torch.arange(length + 1, device=ids.device)
     singles = torch.cat([torch.minimum(positions, own[1:, None]).flatten(), own[-1:]])
     rows = _pool_singles(tables, ids, singles, feature, dim, site, bags * (length + 1))

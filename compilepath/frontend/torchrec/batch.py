@@ -105,7 +105,7 @@ def trace_bag_count(features: Any, key: str) -> int:
     raw, keys = raw_bags(features, weighted=False), features.keys()
     if raw.bags_per_key is None or key not in keys:
         return raw.lengths.size(0) // max(len(keys), 1)
-    return read_size(raw.bags_per_key[keys.index(key)].sum(), f"bags[{key}]")
+    return read_size(raw.bags_per_key[keys.index(key)].sum().clamp(max=raw.lengths.size(0)), f"bags[{key}]")
 
 
 def trace_samples(features: Any, key: str) -> int:

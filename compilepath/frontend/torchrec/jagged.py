@@ -23,6 +23,7 @@ from compilepath.embedding.ops.jagged import (
     copy_of_run,
     exclusive_sums,
     pad_rows,
+    pad_runs,
     positions_of,
     read_size,
     view_of_run,
@@ -95,8 +96,8 @@ class Cuts:
 
     def __init__(self, features: Any) -> None:
         self.features, self.keys = features, features.keys()
-        self.first_bags, offsets = key_bounds(features)
-        self.first_ids = offsets[self.first_bags]
+        self.first_bags, self.offsets = key_bounds(features)
+        self.first_ids = self.offsets[self.first_bags]
         self.counts = self.first_ids.diff()
         self.raw = raw_bags(features, weighted=True)
         self.stride = _stride(None, features) if self.raw.bags_per_key is None else None
@@ -119,8 +120,14 @@ class Cuts:
             bags = read_size(self.first_bags[end] - self.first_bags[begin], f"bags[{_name(self.keys[begin:end])}]")
         return copy_of_run(self.raw.lengths, self.first_bags, begin, bags)
 
+    def padded(self, index: int, desired_length: int | None, padding: float) -> Tensor:
+        lengths = self.lengths(index, index + 1)
+        firsts = copy_of_run(self.offsets, self.first_bags, index, lengths.size(0))
+        return pad_runs(self.raw.ids, firsts, lengths, padded_length(lambda: lengths, desired_length), padding)
+
     def feature(self, index: int) -> JaggedTensor:
-        return jagged_tensor(partial(self.ids_and_weights, index, index + 1), partial(self.lengths, index, index + 1))
+        per_id, lengths = partial(self.ids_and_weights, index, index + 1), partial(self.lengths, index, index + 1)
+        return jagged_tensor(per_id, lengths, partial(self.padded, index))
 
 
 def _getitem(original: Original, features: Any, key: str) -> JaggedTensor:
@@ -253,15 +260,18 @@ def _init(original: Original, features: Any, *args: Any, **kwargs: Any) -> None:
     original(features, *args, **kwargs)
 
 
-def padded_length(lengths: Tensor, desired_length: int | None) -> int:
-    return read_size(lengths.max(), "longest") if desired_length is None else desired_length
+def padded_length(lengths: Callable[[], Tensor], desired_length: int | None) -> int:
+    return read_size(lengths().max(), "longest") if desired_length is None else desired_length
 
 
 def _padded(jagged: Any, tensor: Tensor, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
-    lengths, count = lengths_of(jagged), tensor.size(0)
+    lengths, offsets, count = lengths_of(jagged), jagged.offsets_or_none(), tensor.size(0)
+    length = padded_length(lambda: lengths, desired_length)
     if jagged.lengths_or_none() is None:
-        tensor = tensor[(jagged.offsets_or_none()[0] + torch.arange(count, device=tensor.device)).clamp(max=count - 1)]
-    return pad_rows(tensor, lengths, padded_length(lengths, desired_length), float(padding_value))
+        if shim.is_exporting():  # its form of this operator checks the offsets
+            return torch.ops.fbgemm.jagged_to_padded_dense(tensor, [offsets], [length], padding_value)
+        tensor = tensor[(offsets[0] + torch.arange(count, device=tensor.device)).clamp(max=count - 1)]
+    return pad_rows(tensor, lengths, length, float(padding_value))
 
 
 def _to_padded_dense(original: Original, jagged: Any, *args: Any, **kwargs: Any) -> Tensor:

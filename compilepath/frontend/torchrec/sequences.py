@@ -48,9 +48,8 @@ def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
         return sequence_lengths(offsets, extents, index, bags(key)).to(raw.lengths.dtype)
 
     def padded(index: int, key: str, dim: int, desired_length: int | None, padding: float) -> Tensor:
-        own = lengths(index, key)
-        length = padded_length(own, desired_length)
-        return padded_sequence(handle, ids, offsets, extents, index, dim, new_site(), own.size(0), length, padding)
+        length = padded_length(partial(lengths, index, key), desired_length)
+        return padded_sequence(handle, ids, offsets, extents, index, dim, new_site(), bags(key), length, padding)
 
     names = [name for of_table in module.embedding_names_by_table() for name in of_table]
     return {
