@@ -63,7 +63,6 @@ def _check_key_bounds(
 ) -> tuple[Tensor, Tensor, None]:
     structure = structure_of(ids, lengths, strides, keys)
     _check_weights(ids, weights)
-    watch(ids, weights)
     if longest:
         key_of_bag = segment_of_each(structure.first_bags, lengths.size(0))
         limits = take(torch.tensor(longest, device=lengths.device), key_of_bag)

@@ -42,7 +42,7 @@ def watch(*tensors: Tensor | None) -> None:
 @contextmanager
 def tracing() -> Iterator[None]:
     trace = Trace()
-    tokens = current.set(trace), EXPORTING.set(True)
+    tokens = current.set(trace), EXPORTING.set(watch)
     try:
         yield
     finally:

@@ -14,12 +14,19 @@ from compilepath._compat.tracing import active_backend, untraced
 
 REDIRECTED: dict[type, set[str]] = {}  # each adapted class, with the methods that have a stand-in
 KEPT_EAGER: dict[type, str] = {}  # classes whose stand-in only leaves the graph, and why
-EXPORTING = ContextVar("exporting", default=False)  # other threads may be training or loading data meanwhile
+# Set while this thread exports: the function that refuses a later write to the tensors it is given.
+EXPORTING: ContextVar[Callable[..., None] | None] = ContextVar("exporting", default=None)
 
 
 @untraced
 def is_exporting() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and EXPORTING.get()
+    return not torch.compiler.is_dynamo_compiling() and EXPORTING.get() is not None
+
+
+def forbid_writes(*tensors: torch.Tensor | None) -> None:
+    """For a batch whose features export cuts out later, as copies, where eager has views."""
+    if is_exporting() and (watch := EXPORTING.get()):
+        watch(*tensors)
 
 
 @torch.compiler.assume_constant_result

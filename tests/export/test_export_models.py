@@ -108,6 +108,31 @@ def test_fused_bags():
     assert_exports(FusedEmbeddingBagCollection(tables, torch.optim.SGD, {"lr": 0.1}), features())
 
 
+def test_fused_bags_take_equal_batch_sizes_per_key():
+    def with_strides(samples):
+        plain = jagged(samples)
+        return KeyedJaggedTensor(KEYS, plain.values(), lengths=plain.lengths(), stride_per_key_per_rank=[[samples]] * 3)
+
+    model = FusedEmbeddingBagCollection([bag_config("x", "abc")], torch.optim.SGD, {"lr": 0.1})
+    exported, batch = export(model, (with_strides(4),)), with_strides(7)
+    torch.testing.assert_close(exported.program.module()(*exported.flatten(batch)), model(batch).values())
+
+
+def test_a_batch_may_be_written_to_after_it_was_permuted():
+    def run(net, batch):
+        permuted = batch.permute([2, 0, 1])
+        batch.weights().mul_(2)
+        return net.tables(permuted).values() + net.tables(batch).values()
+
+    def arguments(samples):
+        return (jagged(samples, weighted=True),)
+
+    model = Net(run, tables=bags(weighted=True))
+    exported, (batch,) = export(model, arguments(4)), arguments(7)
+    inputs = [each.clone() for each in exported.flatten(batch)]
+    torch.testing.assert_close(exported.program.module()(*inputs), model(batch))
+
+
 def test_fused_sequences():
     assert_exports(fused_sequences().parts[0], features())
 

@@ -30,7 +30,8 @@ def _lookups(module: Any, features: Any, weighted: bool) -> Iterator[tuple[list[
         pairs = [(table.name, key) for table in tables for key in table.feature_names]
         while_tracing(_require_fixed_batch_with, tuple(key for _, key in pairs), features)
         own = select_keys(features, [positions[key] for _, key in pairs])
-        assert not own.variable_stride_per_key(), "fused collections take no variable batch"
+        # A program may take batch sizes per key that are all equal, which only its run can tell.
+        assert shim.is_exporting() or not own.variable_stride_per_key(), "fused collections take no variable batch"
         yield pairs, own, lookup(own.values(), own.offsets(), own.weights() if weighted else None)
 
 

@@ -100,6 +100,7 @@ class Cuts:
         self.first_ids = self.offsets[self.first_bags]
         self.counts = self.first_ids.diff()
         self.raw = raw_bags(features, weighted=True)
+        shim.forbid_writes(self.raw.ids, self.raw.weights)
         self.stride = _stride(None, features) if self.raw.bags_per_key is None else None
 
     def id_count(self, begin: int, end: int) -> int:
