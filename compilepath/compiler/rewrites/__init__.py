@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
 from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
 from compilepath.compiler.rewrites.dense import fuse_layers, fuse_pair_products
 from compilepath.compiler.rewrites.indices import check_indices
@@ -25,6 +26,7 @@ def _rewrites_for(settings: Settings) -> list[Callable[[fx.Graph], None]]:
         join_slices,
         remove_unread_features,
         fill_in_outlines,
+        *([tile_catalogue_losses] if settings.dense_kernels else []),
         *([fuse_layers, fuse_pair_products] if has_dense_kernels else []),
         guard_small_sizes,
         check_indices,
