@@ -176,4 +176,6 @@ def _losses_leaving_softmax(logits: Tensor, labels: Tensor, on_label: Tensor, on
     spread = None if on_each is None else torch.mv(logits.sub_(largest[:, None]), on_each)
     log_sums = -torch.softmax(logits, 1, out=logits).amax(1).log()  # type: ignore[call-overload]
     losses = on_label * (below_largest + log_sums)
-    return losses if on_each is None else losses + (log_sums * on_each.sum() - spread)
+    if on_each is None or spread is None:
+        return losses
+    return losses + (log_sums * on_each.sum() - spread)

@@ -133,13 +133,13 @@ def _product_at(node: fx.Node, axis: int) -> Product | None:
     name, product = name_of(node), None
     if name == "linear" and _is_last(axis, node):
         given = dict(zip(("input", "weight", "bias"), node.args), **node.kwargs)
-        product = Product(node, axis, given["input"], given["weight"], False, given.get("bias"))
+        product = Product(node, axis, given["input"], given["weight"], transposed=False, bias=given.get("bias"))
     elif name in ("matmul", "mm", "addmm") and not node.kwargs and len(node.args) == 2 + (name == "addmm"):
-        *biases, left, right = node.args
+        bias, left, right = node.args if name == "addmm" else (None, *node.args)
         if _is_last(axis, node):
-            product = Product(node, axis, left, right, True, *biases)
+            product = Product(node, axis, left, right, transposed=True, bias=bias)
         elif example(node).dim() == 2:
-            product = Product(node, axis, right, left, False, *biases)
+            product = Product(node, axis, right, left, transposed=False, bias=bias)
     elif name == "einsum":
         product = _einsum_at(node, axis)
     if product is None or not (are_alike(node, product.hidden) and are_alike(node, product.table)):
