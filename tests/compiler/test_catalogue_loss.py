@@ -163,8 +163,8 @@ def test_every_spelling_under_inductor():
     ("loss", "sweeps", "options"),
     [
         (lambda m, h, w, t: ce(m.head(h).mT, t, ignore_index=0, reduction="none").sqrt()[:, 1].sum(), 2, {}),
-        (lambda m, h, w, t: ce(m.head(h)[t > 0], t[t > 0]), 1, {}),
-        (lambda m, h, w, t: m.criterion(m.head(h[t > 0]), t[t > 0]), 1, {}),
+        (lambda m, h, w, t: ce(m.head(h)[real := t > 0], t[real]), 1, {}),
+        (lambda m, h, w, t: m.criterion(m.head(h[real := t > 0]), t[real]), 1, {}),
         (under_autocast, 0, {}),
         (TILED["@"], 0, {"options": {"dense_kernels": False}}),
     ],

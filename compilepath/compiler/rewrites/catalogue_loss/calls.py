@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
 
 from compilepath._compat.compiler import is_plain_fake, was_written
 
-_TORCHS_MODULES = ("torch", "torch.functional", "torch.nn.functional", torch.nn.functional.linear.__module__)
+_KNOWN_MODULES = {
+    each.__module__
+    for each in (torch.matmul, torch.einsum, functional.linear, functional.log_softmax, torch.ops.aten.mT, operator.add)
+}
 
 
 def name_of(node: fx.Node) -> str:
@@ -19,8 +23,7 @@ def name_of(node: fx.Node) -> str:
         return target if node.op == "call_method" else ""
     if target is getattr:
         return str(node.args[1])
-    is_known = getattr(target, "__module__", None) in (*_TORCHS_MODULES, operator.add.__module__)
-    return target.__name__.partition(".")[0] if is_known or getattr(target, "namespace", None) == "aten" else ""
+    return target.__name__.partition(".")[0] if getattr(target, "__module__", None) in _KNOWN_MODULES else ""
 
 
 def example(argument: Any) -> Any:
