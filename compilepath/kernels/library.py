@@ -17,12 +17,15 @@ _owners: "WeakValueDictionary[float, Any]" = WeakValueDictionary()
 _numbers = itertools.count(1)
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    tags: tuple[torch.Tag, ...] = (torch.Tag.flexible_layout,),
+) -> Any:
     """Lower level than `torch.library.custom_op`, whose Python layers cost more than a small lookup does."""
     # Inductor's own CUDA graphs would replay these without the host's share of their work.
-    name = _library.define(
-        schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe)
-    )
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, *tags))
     op = getattr(torch.ops.compilepath, name).default
     skip_dispatcher(op, run)
     _library.impl(name, run, "CompositeExplicitAutograd")
