@@ -5,6 +5,13 @@ Whoever relies on this layout compares its numbers with torch's first.
 
 import ctypes
 
+from compilepath._compat.probe import require
+
+
+def inductor_keeps_draws_in_order() -> bool:
+    """Torch 2.11 may move one random operator past another to save memory. Which it moves depends on the graph."""
+    return hasattr(require("torch._inductor.fx_passes.post_grad"), "_chain_random_ops_for_ordering")
+
 
 class TwisterState(ctypes.Structure):
     """The start of `torch.get_rng_state()`."""

@@ -3,6 +3,7 @@
 import torch
 from torch import fx
 
+from compilepath._compat.generator import inductor_keeps_draws_in_order
 from compilepath.compiler.nodes import call, calls_to, value
 from compilepath.dense.dropout import dropout_mask
 
@@ -14,6 +15,8 @@ def draw_dropout_masks(graph: fx.Graph) -> None:
 
     This must come after autograd, which would merge or repeat the draws of an operator that it does not know.
     """
+    if not inductor_keeps_draws_in_order():
+        return
     for node in calls_to(graph, aten.native_dropout.default):
         values, drop, trains = node.args
         if not (value(values).is_cpu and trains and isinstance(drop, float) and 0 < drop < 1):
