@@ -25,7 +25,12 @@ OPTIONS = {
 
 
 def run_kernel(
-    kernel: Any, grid: tuple[int, ...], arguments: Sequence[Any], constants: dict[str, Any], warps: int
+    kernel: Any,
+    grid: tuple[int, ...],
+    arguments: Sequence[Any],
+    constants: dict[str, Any],
+    warps: int,
+    options: dict[str, Any] = OPTIONS,
 ) -> None:
     device = arguments[0].device
     if device.type == "cpu":
@@ -33,7 +38,7 @@ def run_kernel(
             _interpret(kernel, grid, arguments, constants)
     elif isinstance(kernel, JITFunction):
         with torch.cuda.device(device):
-            kernel[grid](*arguments, **constants, num_warps=warps, **OPTIONS)
+            kernel[grid](*arguments, **constants, num_warps=warps, **options)
     else:
         raise KernelBuildError("Triton's interpreter cannot reach tables on a GPU. Unset TRITON_INTERPRET.")
 
