@@ -26,13 +26,13 @@ Listener = Callable[[Any, dict[str, Any], Any], None]  # takes an operator, its 
 
 
 class Modes(NamedTuple):
-    grad: bool
+    grad: bool  # False only where the graph itself switches it off
     autocast: torch.dtype | None
 
 
 def modes_by_node(graph: fx.Graph, device_type: str) -> dict[fx.Node, Modes]:
     ambient = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    grad, casts, found = torch.is_grad_enabled(), [ambient], {}
+    grad, casts, found = True, [ambient], {}
     for node in graph.nodes:
         if node.target is _SET_GRAD:
             grad = bool(node.args[0])

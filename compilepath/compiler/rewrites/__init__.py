@@ -37,12 +37,15 @@ def with_rewrites(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler
 ) -> Callable[..., Any]:
     """Compiles the rewritten graph. The result takes the original's inputs."""
+    parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
+    if settings.dense_kernels:
+        for part in parts:  # first, while a table of biases is still a plain tensor
+            attend_jagged(part.graph, settings.kernels)
     inputs, swaps = swap_in_handles(graph, inputs, settings.kernels)
-    for part in graph.modules():
-        if isinstance(part, fx.GraphModule):
-            for rewrite in _rewrites_for(settings):
-                rewrite(part.graph)
-            part.recompile()
+    for part in parts:
+        for rewrite in _rewrites_for(settings):
+            rewrite(part.graph)
+        part.recompile()
     compiled = compiler(graph, inputs)
     if not swaps:
         return compiled
