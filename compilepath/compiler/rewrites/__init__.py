@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from compilepath.compiler.rewrites.attention import attend_jagged
 from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
 from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
 from compilepath.compiler.rewrites.dense import fuse_layers, fuse_pair_products
@@ -37,6 +38,10 @@ def with_rewrites(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler
 ) -> Callable[..., Any]:
     """Compiles the rewritten graph. The result takes the original's inputs."""
+    parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
+    if settings.dense_kernels:
+        for part in parts:  # first, while a table of biases is still a plain tensor
+            attend_jagged(part.graph, settings.kernels)
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
