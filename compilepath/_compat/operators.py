@@ -19,6 +19,10 @@ def has_fake_kernel(operator: str) -> bool:
     return _registered(operator).fake_impl.kernel is not None or any(has_kernel(operator, key) for key in keys)
 
 
+def fake_kernel_of(operator: str) -> Any:
+    return _registered(operator).fake_impl.kernel
+
+
 def add_fake_kernel(operator: str, fake: Callable[..., Any], library: Library) -> None:
     """`torch.library.register_fake` accepts one only from the module that the operator's C++ library names."""
     _registered(operator).fake_impl.register(fake, fake.__module__, library)

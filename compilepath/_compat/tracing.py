@@ -52,6 +52,14 @@ def active_backend() -> tuple[object, dict[str, Any]]:
     return function, getattr(backend, "kwargs", {})
 
 
+def is_our_trace() -> bool:
+    """For code that other backends and tracers call too."""
+    try:
+        return hasattr(active_backend()[0], "compilepath_kernels")
+    except AttributeError:  # Dynamo is not at work in this thread
+        return False
+
+
 def _innermost(backend: Any) -> Any:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 
 from compilepath._compat.observe import Compilation, GraphBreak
+from compilepath.compiler.rewrites.attention import PaddedAttention
 from compilepath.explain.calls import CallTarget
 from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
@@ -94,6 +95,11 @@ def recompile(batch: int, compilations: Sequence[Compilation], target: CallTarge
 def failure(graph: int, error: Exception) -> Fallback:
     reason = f"it cannot be compiled. {type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return Fallback(f"graph {graph}", reason, "Wrap the module that does this in torch.compiler.disable.")
+
+
+def padded_attention(found: PaddedAttention) -> Fallback:
+    remedy = "docs/sequences.md lists the forms that are computed on the real items alone."
+    return Fallback(f"attention{found.line}", f"it runs padded, because {found.obstacle}", remedy)
 
 
 def _choose(remedies: dict[str, str], text: str) -> str:

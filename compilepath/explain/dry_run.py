@@ -14,6 +14,7 @@ from compilepath._compat import observe
 from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.rewrites import with_rewrites
+from compilepath.compiler.rewrites.attention import padded_attentions
 from compilepath.compiler.settings import Settings
 from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import CompilerFailed, SlowPathWarning
@@ -123,6 +124,7 @@ class _RecordingBackend:
         compiled, error = compile_or_interpret(observe.compile_without_inductor, graph, inputs)
         if error:  # the rest of the report helps to find the part at fault
             self.failures.append(causes.failure(len(self.graphs), error))
+        self.failures += map(causes.padded_attention, padded_attentions(graph))
         operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
         self.graphs.append(Graph(self.batch, operations, *symbols.describe(graph, self._target, self.samples)))
         return compiled

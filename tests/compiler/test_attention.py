@@ -67,11 +67,19 @@ def with_jagged_tensors(model, x, offsets, times):
     return (scores.softmax(-1) @ value)[~is_padding]
 
 
+def padded_to_the_longest(model, x, offsets, times):
+    query, key, value = (JaggedTensor(each, offsets=offsets).to_padded_dense() for each in model.project(x).chunk(3, 1))
+    longest = query.size(1)
+    weights = (query @ key.mT).tanh() * torch.ones(longest, longest).tril() / longest
+    return torch.ops.fbgemm.dense_to_jagged(weights @ value, [offsets], x.size(0))[0]
+
+
+SPELLINGS = (*REWRITTEN, with_jagged_tensors, padded_to_the_longest)
 QUICK = (models.einsum_by_time, with_jagged_tensors)
 
 
 @pytest.mark.parametrize(
-    "attend", [each if each in QUICK else pytest.param(each, marks=slow) for each in (*REWRITTEN, with_jagged_tensors)]
+    "attend", [each if each in QUICK else pytest.param(each, marks=slow) for each in SPELLINGS]
 )
 def test_each_spelling_trains_as_eager_in_one_graph(attend, launches, without_inductor):
     Twins(attend).train(LENGTHS[:3])
@@ -79,7 +87,7 @@ def test_each_spelling_trains_as_eager_in_one_graph(attend, launches, without_in
 
 
 @slow
-@pytest.mark.parametrize("attend", [models.silu_by_distance, models.einsum_by_time, models.encoder_layer])
+@pytest.mark.parametrize("attend", [models.einsum_by_time, models.causal_sdpa])
 def test_under_inductor_and_bad_offsets_train_nothing(attend, launches):
     twins = Twins(attend)
     twins.train(LENGTHS[:3])
@@ -89,7 +97,11 @@ def test_under_inductor_and_bad_offsets_train_nothing(attend, launches):
             twins.steps[0](ids, torch.tensor(bad), times)
     twins.check()
     assert len(launches) == 3 and graphs_compiled() == 1
-    twins.train([LENGTHS[3], [1], [71]])
+
+
+@slow
+def test_no_items_and_one_sample(without_inductor):
+    Twins(models.silu_by_distance).train([LENGTHS[0], LENGTHS[3], [1], [71]])
 
 
 @slow
@@ -141,6 +153,6 @@ def test_infinities_and_nans_spread_as_in_eager(poisoned, number, without_induct
 @slow
 def test_it_exports():
     model = Model(models.silu_by_distance).eval()
-    exported = compilepath.export(model, make_batch(LENGTHS[0]))
+    exported = compilepath.export(model, make_batch(LENGTHS[0])).program.module()
     for lengths in LENGTHS[1:]:
         torch.testing.assert_close(exported(*make_batch(lengths)), model(*make_batch(lengths)), **CLOSE)

@@ -42,10 +42,6 @@ def with_rewrites(
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
             attend_jagged(part.graph, settings.kernels)
-    parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
-    if settings.dense_kernels:
-        for part in parts:  # first, while a table of biases is still a plain tensor
-            attend_jagged(part.graph, settings.kernels)
     inputs, swaps = swap_in_handles(graph, inputs, settings.kernels)
     for part in parts:
         for rewrite in _rewrites_for(settings):

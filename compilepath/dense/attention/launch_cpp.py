@@ -38,7 +38,7 @@ def _launch(name: str, call: Call, out: Tensor, log_sums: Tensor, *rest: int) ->
     for operand, grad_offset in zip(call.operands, _grad_offsets(call)):
         operands.extend((operand.data_ptr(), operand.numel(), grad_offset))
     sizes = array("q", call.sizes)
-    are_finite = all(call.operands[each].sum().isfinite() for each in read(call.program).learned_operands)
+    are_finite = all(call.operands[each].sum().isfinite() for each in read(call.program).parameters)
     rows, heads, key_dim = call.query.shape
     described = array("q", [each.data_ptr() for each in (*inputs, call.offsets)])
     described.extend((rows, call.samples, heads, call.padded_length))

@@ -39,6 +39,7 @@ class Program(NamedTuple):
     weight: int
     score_grad: int
     learned: list[Learned]
+    parameters: list[int]  # the operands that are trained, though perhaps not in this call
     softmax: bool
     zero_if_all_masked: bool  # as `scaled_dot_product_attention`. A plain softmax gives NaN.
     causal: bool  # keys after the query are known to add nothing
@@ -92,6 +93,7 @@ def write(result: Expr, is_learned: Callable[[Any], bool], softmax: bool, zero_i
         number[weight],
         number[score_grad],
         [Learned(operands.index(each.value), number[each.args[0]], number[grads[each]]) for each in learned],
+        [at for at, operand in enumerate(operands) if is_learned(operand)],
         softmax,
         zero_if_all_masked,
         causal,

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilepath._compat.operators import add_fake_kernel, has_fake_kernel
+from compilepath._compat import patches
+from compilepath._compat.operators import add_fake_kernel, fake_kernel_of, has_fake_kernel
 from compilepath._compat.shapes import new_size
+from compilepath._compat.tracing import is_our_trace
 
+_UNPADDING = "fbgemm::dense_to_jagged_forward"
 _library = torch.library.Library("fbgemm", "FRAGMENT")
 
 
@@ -52,7 +55,19 @@ FAKES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _trace_unpadding() -> None:
+    """Without a total, `dense_to_jagged` ends any graph but a whole one, and so parts attention from its unpadding."""
+    original = fake_kernel_of(_UNPADDING)
+
+    def fake(dense: Tensor, offsets: list[Tensor], total_L: int | None = None) -> Tensor:
+        return original(dense, offsets, new_size() if total_L is None and is_our_trace() else total_L)
+
+    if original is not None:
+        add_fake_kernel(_UNPADDING, fake, _library)
+
+
 def install() -> None:
+    patches.once(_UNPADDING, _trace_unpadding, "its result's size may depend on the batch, in our traces alone")
     for name, fake in FAKES.items():
         if hasattr(torch.ops.fbgemm, name) and not has_fake_kernel(f"fbgemm::{name}"):
             add_fake_kernel(f"fbgemm::{name}", fake, _library)

@@ -121,8 +121,8 @@ class Editor:
             self._graph.erase_node(node)
 
     def unread_without(self, replaced: fx.Node, removable: Collection[fx.Node]) -> list[fx.Node]:
-        """The nodes that can go with `replaced`, last first, if its users read the last new node instead."""
-        gone, read_later = [replaced], set[int]()
+        """The nodes that can go with `replaced`, if its users read the last new node instead."""
+        gone, read_later = {replaced}, set[int]()
         inputs = {storage for node in self._graph.find_nodes(op="placeholder") for storage in storages(node)}
         for node in reversed(self._graph.nodes):
             if node is replaced:
@@ -131,7 +131,7 @@ class Editor:
             is_read = not _is_shape(node) and any(user not in gone for user in node.users)
             is_seen = writes_first_argument(node) and storages(node) & (read_later | inputs)
             if is_removable and not is_read and not is_seen:
-                gone.append(node)
+                gone.add(node)
             elif not _is_shape(node):
                 read_later.update(*map(storages, node.all_input_nodes))
         return [node for node in gone if not _is_shape(node) or node.args[0] in gone or not node.users]

@@ -7,27 +7,33 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
+from compilepath._compat.compiler import is_assertion
 from compilepath._compat.recording import formula_of
-from compilepath.compiler.rewrites.attention.values import Value
+from compilepath.compiler.rewrites.attention.values import Value, example
 from compilepath.dense.attention.expression import Expr, apply, constant, counter, is_index, polynomial, terms
 
 Index = tuple[Expr, ...]
 
 
 class Sizes:
-    def __init__(self, samples: Any, padded_length: Any) -> None:
-        """Either may be a sum, such as the number of offsets less one. Each is then made a variable of its own."""
+    def __init__(self, padded: fx.Node) -> None:
+        """Its first two sizes may be sums, such as the number of offsets less one. Each then becomes one variable."""
+        samples, padded_length = example(padded).shape[:2]
+        self._equal = _asserted_equal(padded.graph)
         self._shifted: dict[Any, Expr] = {}
         for size in (samples, padded_length):
             if isinstance(size, torch.SymInt):
-                shift, symbol = formula_of(size).as_coeff_Add()
+                formula = formula_of(size).xreplace(self._equal)
+                shift, symbol = formula.as_coeff_Add()
                 if symbol.is_Symbol:
-                    self._shifted.setdefault(symbol, counter(formula_of(size)) - int(shift))
+                    self._shifted.setdefault(symbol, counter(formula) - int(shift))
         self.samples, self.padded_length = self.of(samples), self.of(padded_length)
 
     def of(self, size: Any) -> Expr:
         formula = formula_of(size) if isinstance(size, torch.SymInt) else sympy.sympify(size)
+        formula = formula.xreplace(self._equal)
         if formula.is_Integer:
             return constant(int(formula))
         if formula.is_Add:
@@ -42,6 +48,17 @@ class Sizes:
 
     def shape(self, value: Value) -> Index:
         return tuple(map(self.of, value.fake.shape))
+
+
+def _asserted_equal(graph: fx.Graph) -> dict[Any, Any]:
+    """Each tensor that is padded to its longest history has a symbol of its own, which only assertions relate."""
+    equal: dict[Any, Any] = {}
+    for condition in (example(node.args[0]) for node in filter(is_assertion, graph.nodes) if node.args):
+        formula = formula_of(condition) if isinstance(condition, torch.SymBool) else None
+        if isinstance(formula, sympy.Eq) and all(side.is_Symbol for side in formula.args):
+            kept, other = sorted((equal.get(side, side) for side in formula.args), key=str)
+            equal = {symbol: kept if same == other else same for symbol, same in equal.items()} | {other: kept}
+    return equal
 
 
 def volume(sizes: Sequence[Expr]) -> Expr:

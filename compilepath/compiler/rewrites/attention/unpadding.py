@@ -30,7 +30,7 @@ class Context(NamedTuple):
     pad: Pad
     cells: Cells
     editor: Editor
-    start_rows: Callable[[], Rows]
+    rows: Callable[[], Rows]  # its first call adds nodes
 
 
 # Returns the node that replaces `context.node`, or None if that does not unpad the histories of `context.pad`.
@@ -57,7 +57,7 @@ def _by_offsets(context: Context) -> fx.Node | None:
         return None
     if cells.length_from(offsets, cells.sample) is not cells.length_in(pad, cells.sample):
         raise Obstacle("it is not known to be unpadded with the offsets that padded it")
-    rows, (count, *row_shape) = context.start_rows(), example(node)[0].shape
+    rows, (count, *row_shape) = context.rows(), example(node)[0].shape
     result = editor.call(torch.reshape, rows.of(dense, layout), [rows.count, *row_shape])
     if rows.shares_rows(offsets, True, count):
         return rows.only_real(result)
@@ -71,18 +71,19 @@ def _by_offsets(context: Context) -> fx.Node | None:
     return editor.call(take_rows, result, rows.rows_at(places, rows.offsets), places.is_real)
 
 
+def _subscripts(node: fx.Node) -> list[Any]:
+    """The tensors that index the first dimensions, if the others are left whole."""
+    if operation_name(node.target) == "index_select":
+        return list(node.args[2:]) if node.args[1:2] == (0,) else []
+    items = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+    while items and items[-1] in (..., slice(None)):
+        items.pop()
+    return items if all(isinstance(example(each), Tensor) for each in items) else []
+
+
 def _selecting_mask(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """The mask of `x[mask]`, or of an index that `nonzero` made from one, with the node that reads it."""
-    items: Any = node.args[1] if len(node.args) > 1 else None
-    if operation_name(node.target) == "index_select":
-        items = node.args[2] if len(node.args) == 3 and items == 0 else None
-    items = [each for each in (items if isinstance(items, tuple) else [items]) if each is not ...]
-    while items and items[-1] == slice(None):
-        items.pop()
-    if not items or not all(isinstance(example(each), Tensor) for each in items) or node.kwargs:
-        return None
-    if isinstance(node.args[1], tuple) and ... in node.args[1][: len(items)]:
-        return None
+    items = _subscripts(node)
     if len(items) == 1 and example(items[0]).dtype == torch.bool:
         return items[0], node
     sources = {_nonzero_behind(each, part, len(items)) for part, each in enumerate(items)}
@@ -114,13 +115,11 @@ def _by_selection(context: Context) -> fx.Node | None:
         return None
     if not _in_padding(mask, context).equals(0):
         raise Obstacle("the mask that unpads it is not known to come from the lengths that padded it")
-    rows = context.start_rows()
+    rows = context.rows()
     result = editor.call(torch.reshape, rows.of(dense, layout), [rows.count, *example(node).shape[1:]])
     numbers = editor.call(torch.reshape, _padded_places(rows, editor)[0], list(mask.fake.shape))
-    index = node.args[1][: mask.fake.dim()] if isinstance(node.args[1], tuple) else node.args[1]
-    if mask.fake.dim() == 2 and isinstance(index, tuple) and not isinstance(index[-1], fx.Node):
-        index = index[0]
-    index = node.args[2] if operation_name(node.target) == "index_select" else index
+    items = _subscripts(node)
+    index = items[0] if len(items) == 1 else tuple(items)
     fake = example(numbers).new_empty(example(node).shape[:1])
     chosen = editor.call_in_place_of(node, fake, operator.getitem, numbers, index)
     return editor.call(take_rows, result, chosen, editor.call(operator.ge, chosen, 0))
@@ -135,7 +134,7 @@ def _by_blanking(context: Context) -> fx.Node | None:
     low, high = proof.bounds_if_finite(_in_padding(result, context), {})
     if low != high:
         return None
-    rows, shape = context.start_rows(), list(result.fake.shape)
+    rows, shape = context.rows(), list(result.fake.shape)
     numbers, is_real = _padded_places(rows, editor)
     padded = editor.call(take_rows, rows.of(result, layout), numbers, is_real)
     is_real = editor.call(torch.reshape, is_real, [-1] + [1] * (example(padded).dim() - 1))
