@@ -25,7 +25,7 @@ def fake_kernel_of(operator: str) -> Any:
 
 def add_fake_kernel(operator: str, fake: Callable[..., Any], library: Library) -> None:
     """`torch.library.register_fake` accepts one only from the module that the operator's C++ library names."""
-    _registered(operator).fake_impl.register(fake, fake.__module__, library)
+    _registered(operator).fake_impl.register(fake, fake.__module__, library, allow_override=True)
 
 
 def argument_names(operator: Any) -> list[str]:
