@@ -40,7 +40,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
         gate, *sides = F.silu(self.project(F.layer_norm(x, [WIDTH]))).chunk(4, 1)
-        padded = (torch.ops.fbgemm.jagged_to_padded_dense(each.contiguous(), [offsets], [self.length]) for each in sides)
+        padded = (
+            torch.ops.fbgemm.jagged_to_padded_dense(each.contiguous(), [offsets], [self.length]) for each in sides
+        )
         attended = self.attend(*(each.unflatten(2, (HEADS, -1)).transpose(1, 2) for each in padded))
         jagged = torch.ops.fbgemm.dense_to_jagged(attended.transpose(1, 2).flatten(2), [offsets], x.size(0))[0]
         return x + self.mix(gate * F.layer_norm(jagged, [WIDTH]))

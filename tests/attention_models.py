@@ -69,7 +69,7 @@ def silu_by_distance(model, x, offsets, times):
 
 
 def einsum_by_time(model, x, offsets, times):
-    """With a matrix of diagonals made by repeating a row, a mask in a buffer, and a total that is read from the data."""
+    """With diagonals made by repeating a row, a mask in a buffer, and a total that is read from the data."""
     n = LONGEST
     query, key, value = (each.transpose(1, 2) for each in model.heads(x, offsets))
     diagonals = F.pad(model.by_distance, [0, n]).repeat(n)[:-n].reshape(1, n, 3 * n - 2)[..., n - 1 : 1 - n]

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from compilepath._compat.probe import require
 
 if TYPE_CHECKING:
-    _DispatchMode = object
+    _DispatchMode = contextlib.nullcontext
 else:
     _DispatchMode = require("torch.utils._python_dispatch:TorchDispatchMode")
 

@@ -13,6 +13,7 @@ from compilepath._compat.compiler import was_written
 from compilepath._compat.distributed import COLLECTIVES
 from compilepath.compiler.gradients import Gradients
 from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value, with_inputs
+from compilepath.dense.attention.ops import attention_backward, attention_forward
 from compilepath.dense.catalogue_loss import sweep_catalogue
 from compilepath.embedding.ops.gather import add_rows, gather_rows
 from compilepath.embedding.ops.lookup import check_bags, hand_over, pool, weight_gradient
@@ -21,7 +22,7 @@ from compilepath.kernels.library import CHECKS, owner_if_handle
 
 aten = torch.ops.aten
 _LOOKUPS = (check_bags, pool, hand_over, weight_gradient)  # the host's share of these is the same at every step
-_ALL_ON_DEVICE = (gather_rows, add_rows, check_range, sweep_catalogue)
+_ALL_ON_DEVICE = (gather_rows, add_rows, check_range, sweep_catalogue, attention_forward, attention_backward)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten.reshape.default)
 _SIZES = (aten.sym_size.int, aten.sym_numel.default)

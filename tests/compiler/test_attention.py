@@ -78,9 +78,7 @@ SPELLINGS = (*REWRITTEN, with_jagged_tensors, padded_to_the_longest)
 QUICK = (models.einsum_by_time, with_jagged_tensors)
 
 
-@pytest.mark.parametrize(
-    "attend", [each if each in QUICK else pytest.param(each, marks=slow) for each in SPELLINGS]
-)
+@pytest.mark.parametrize("attend", [each if each in QUICK else pytest.param(each, marks=slow) for each in SPELLINGS])
 def test_each_spelling_trains_as_eager_in_one_graph(attend, launches, without_inductor):
     Twins(attend).train(LENGTHS[:3])
     assert len(launches) == 3 and graphs_compiled() == 1
@@ -91,7 +89,7 @@ def test_each_spelling_trains_as_eager_in_one_graph(attend, launches, without_in
 def test_under_inductor_and_bad_offsets_train_nothing(attend, launches):
     twins = Twins(attend)
     twins.train(LENGTHS[:3])
-    ids, offsets, times = make_batch([4, 9, 2])
+    ids, _, times = make_batch([4, 9, 2])
     for bad in ([0, 9, 4, 15], [0, 4, 13, 16], [-1, 4, 13, 15], [0, 4, 2**62, 15]):
         with pytest.raises(compilepath.InvalidBatchError, match="offsets fall or point past the values"):
             twins.steps[0](ids, torch.tensor(bad), times)

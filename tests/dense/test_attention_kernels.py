@@ -71,7 +71,9 @@ def test_results_and_gradients_match_the_padded_form_and_repeat(softmax, in_trit
 @slow
 def test_time_buckets_begin_where_torchs_do():
     edges = (torch.arange(1, 70) * 0.301).exp().long()
-    gaps = torch.cat([torch.arange(1, 2000), *(edges + shift for shift in range(3)), torch.randint(1, 10**9, (20_000,))])
+    gaps = torch.cat(
+        [torch.arange(1, 2000), *(edges + shift for shift in range(3)), torch.randint(1, 10**9, (20_000,))]
+    )
     gap = load("gaps", "int", counter("sample"))
     bucket = cast(cast(apply("log", cast(gap, "float")) / 0.301, "int"), "float")
     text, ones = program.write(bucket, lambda _: False, False, False, False).text, torch.ones(len(gaps), 1, 1)

@@ -28,7 +28,11 @@ class Model(models.Model):
         return super().forward(*batch)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))], indirect=True)
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
+    indirect=True,
+)
 @pytest.mark.parametrize("attend", [models.silu_by_distance, models.bmm_in_place])
 def test_one_recording_serves_any_lengths_with_the_same_total(device, graphs, monkeypatch, attend):
     launches, forward = [], launch_triton.forward

@@ -29,7 +29,9 @@ def source(program: Program) -> str:
     ]
     for operand, address, grad in program.learned:
         place = f"tile.operands[{operand}].grad_offset + in_range({writer.name(address)}, tile.operands[{operand}])"
-        backward.append(f"for (int lane = 0; lane < tile.keys; ++lane) tile.operand_grads[{place}] += {writer.name(grad)};")
+        backward.append(
+            f"for (int lane = 0; lane < tile.keys; ++lane) tile.operand_grads[{place}] += {writer.name(grad)};"
+        )
     return f"""
 static void weigh(const Tile& given, float* __restrict scores) {{
 {writer.body(program.needed_for(program.result), forward)}

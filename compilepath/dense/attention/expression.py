@@ -76,10 +76,10 @@ def variable(name: Any, kind: str = "float") -> Expr:
     return _intern("variable", kind, (), name, _WIDEST[kind])
 
 
-def counter(name: Any, extent: Expr | None = None) -> Expr:
-    """An integer variable from 0 up."""
+def counter(name: Any, extent: Expr | None = None, low: int = 0) -> Expr:
+    """An integer variable from `low` up."""
     high = ANY_INT.high if extent is None else max(extent.bounds.high - 1, 0)
-    return _intern("variable", "int", (), name, Bounds(0, high), extent)
+    return _intern("variable", "int", (), name, Bounds(low, high), extent)
 
 
 def load(source: Any, kind: str, address: Expr) -> Expr:
@@ -192,8 +192,8 @@ def is_at_least_zero(integer: Expr) -> bool:
             rest = integer - factors[0] * coefficient
             cases = (is_at_least_zero(rest + each * coefficient) for each in factors[0].args)
             return all(cases) if (factors[0].op == "min") == (coefficient > 0) else any(cases)
-    falling = {each for factors, c in terms(integer).items() for each in factors if c < 0 and each.extent}
-    from_the_end = {each: each.extent - 1 - counter(("slack", each)) for each in falling}  # type: ignore[operator]
+    falling = {each for factors, c in terms(integer).items() for each in factors if c < 0}
+    from_the_end = {each: each.extent - 1 - counter(("slack", each)) for each in falling if each.extent}
     return _with_atoms(integer, from_the_end).bounds.low >= 0
 
 

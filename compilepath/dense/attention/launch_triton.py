@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import linecache
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import triton
 from torch import Tensor
 
 from compilepath._compat.triton import run_kernel
-from compilepath.dense.attention import triton_kernels, triton_source
+from compilepath.dense.attention import triton_source
 from compilepath.dense.attention.call import Call
 from compilepath.dense.attention.program import read
 from compilepath.kernels.cpp.build import code_log
@@ -21,7 +22,7 @@ _MAX_COPIES, _MAX_TALLIED = 128, 1 << 20
 
 
 class _Tally(NamedTuple):
-    """For one operand's gradient; see `triton_kernels.tally`."""
+    """For one operand's gradient, in the order of `TALLY_FIELDS`; see `triton_kernels.tally`."""
 
     largest: Tensor  # a float's bits
     sums: Tensor
@@ -34,44 +35,39 @@ class _Tally(NamedTuple):
 
 
 @functools.cache
-def _functions(text: str) -> dict[str, Any]:
-    source = triton_source.source(read(text))
-    code_log.debug("Triton score program:\n%s", source)
-    name = f"compilepath_scores_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
-    functions = {"__name__": name}
-    exec(compile(source, name, "exec"), functions)
-    return functions
-
-
-def _launch(kernel: Any, call: Call, *rest: Any, **constants: Any) -> None:
-    rows, heads, key_dim = call.query.shape
-    program, value_dim = read(call.program), call.value.size(2)
-    shared = {
-        "SOFTMAX": program.softmax,
-        "ZERO_IF_ALL_MASKED": program.zero_if_all_masked,
-        "CAUSAL": program.causal,
-        "WEIGH": _functions(call.program)["weigh"],
-        "DIFFERENTIATE": _functions(call.program)["differentiate"],
+def _kernels(text: str, given_count: int, key_dim: int, value_dim: int, precision: str) -> dict[str, Any]:
+    constants = {
         "KEY_DIM": key_dim,
         "KEY_LANES": max(_SMALLEST_PRODUCT, triton.next_power_of_2(key_dim)),
         "VALUE_DIM": value_dim,
         "VALUE_LANES": max(_SMALLEST_PRODUCT, triton.next_power_of_2(value_dim)),
         "BLOCK": _BLOCK,
-        "PRECISION": "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee",
+        "PRECISION": precision,
     }
-    constants |= {name: each for name, each in shared.items() if name in kernel.arg_names}
-    given = (*(each for operand in call.operands for each in (operand, operand.numel())), 0, *reversed(call.sizes))
+    source = triton_source.source(read(text), given_count, constants)
+    code_log.debug("Triton attention:\n%s", source)
+    name = f"compilepath_attention_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
+    kernels = {"__name__": name}
+    exec(compile(source, name, "exec"), kernels)
+    return kernels
+
+
+def _launch(name: str, call: Call, *rest: Any, **constants: Any) -> None:
+    rows, heads, key_dim = call.query.shape
+    given = (*(each for operand in call.operands for each in (operand, operand.numel())), *reversed(call.sizes))
+    precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    kernel = _kernels(call.program, len(given), key_dim, call.value.size(2), precision)[name]
     grid = (call.samples * heads, triton.cdiv(min(call.padded_length, rows), _BLOCK))
     if all(grid):
-        arguments = (call.query, call.key, call.value, call.offsets, rows, heads, call.padded_length, given, *rest)
+        arguments = (call.query, call.key, call.value, call.offsets, rows, heads, call.padded_length, *given, *rest)
         run_kernel(kernel, grid, arguments, constants, _WARPS, options={"enable_fp_fusion": False})
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     out = torch.zeros_like(call.value)
     log_sums = out.new_zeros(out.shape[:2], dtype=torch.float32)
-    _launch(triton_kernels.forward, call, out, log_sums)
+    _launch("forward", call, out, log_sums)
     return out, log_sums
 
 
@@ -82,8 +78,8 @@ def backward(call: Call, grad: Tensor, out: Tensor, log_sums: Tensor) -> Sequenc
     terms = log_sums.numel() * call.padded_length * len(program.learned)
     tallies = [_new_tally(call.operands[at], terms) for at in program.learned_operands]
     for for_keys in (False, True):
-        arguments = (grad, log_sums, row_grads, *grads, (*map(tuple, tallies), 0))
-        _launch(triton_kernels.backward, call, *arguments, FOR_KEYS=for_keys)
+        arguments = (grad, log_sums, row_grads, *grads, *itertools.chain(*tallies))
+        _launch("backward", call, *arguments, FOR_KEYS=for_keys)
     return [*grads, *(each.total() for each in tallies)]
 
 

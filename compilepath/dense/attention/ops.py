@@ -87,7 +87,9 @@ def _checked_offsets(offsets: Tensor, rows: int, place: str) -> Tensor:
     return within(steps, rows + 1, False, None, message + place).cumsum(0)[:-1]
 
 
-checked_offsets = define_composite("checked_offsets(Tensor offsets, SymInt rows, str place) -> Tensor", _checked_offsets)
+checked_offsets = define_composite(
+    "checked_offsets(Tensor offsets, SymInt rows, str place) -> Tensor", _checked_offsets
+)
 
 
 def _row_places(offsets: Tensor, rows: int, padded_length: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -66,7 +66,9 @@ class Written(NamedTuple):
     sizes: list[Any]  # the variables' names that are not strings
 
 
-def write(result: Expr, is_learned: Callable[[Any], bool], softmax: bool, zero_if_all_masked: bool, causal: bool) -> Written:
+def write(
+    result: Expr, is_learned: Callable[[Any], bool], softmax: bool, zero_if_all_masked: bool, causal: bool
+) -> Written:
     weight = apply("exp", result - _LOG_SUM) if softmax else result
     grads = _gradients(result, weight * (WEIGHT_GRAD - _ROW_GRAD) if softmax else WEIGHT_GRAD)
     loads = [each for each in in_order(result) if each.op == "load"]

@@ -1,16 +1,15 @@
-"""Jagged attention in Triton. A program takes BLOCK rows of one head of one history, and ends at once if there are none.
+"""Jagged attention in Triton. A program takes BLOCK rows of one head of one history, or ends if there are none.
 
-WEIGH and DIFFERENTIATE are the score program, as `triton_source` writes it.
+`triton_source` writes WEIGH and DIFFERENTIATE, which are the score program, and the kernels that call these.
 """
 
 import triton
 import triton.language as tl
 
-_VARYING = ["rows", "heads", "padded_length"]
 
 
 @triton.jit
-def _history(offsets: tl.tensor, rows: tl.tensor, heads: tl.tensor, padded_length: tl.tensor) -> tuple:
+def _history(offsets: tl.tensor, rows: tl.tensor, heads: tl.tensor, padded_length: tl.tensor) -> tl.tuple:
     """Also gives where its first row is in a tensor of [rows, heads]."""
     sample, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     start = tl.minimum(tl.maximum(tl.load(offsets + sample), 0), rows)
@@ -30,8 +29,8 @@ def _write(tensor: tl.tensor, at: tl.tensor, is_real: tl.tensor, tile: tl.tensor
     tl.store(tensor + at[:, None] * DIM + lanes, tile.to(tensor.dtype.element_ty), is_real[:, None] & (lanes < DIM))
 
 
-@triton.jit(do_not_specialize=_VARYING)
-def forward(
+@triton.jit
+def attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
@@ -39,7 +38,7 @@ def forward(
     rows: tl.tensor,
     heads: tl.tensor,
     padded_length: tl.tensor,
-    given: tuple,
+    given: tl.tuple,
     out: tl.tensor,
     log_sums: tl.tensor,
     WEIGH: tl.constexpr,
@@ -83,8 +82,8 @@ def forward(
     _write(out, base + i * heads, i < length, result, VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=_VARYING)
-def backward(
+@triton.jit
+def attend_backward(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
@@ -92,14 +91,14 @@ def backward(
     rows: tl.tensor,
     heads: tl.tensor,
     padded_length: tl.tensor,
-    given: tuple,
+    given: tl.tuple,
     out_grad: tl.tensor,
     log_sums: tl.tensor,
     row_grads: tl.tensor,
     query_grad: tl.tensor,
     key_grad: tl.tensor,
     value_grad: tl.tensor,
-    tallies: tuple,
+    tallies: tl.tuple,
     FOR_KEYS: tl.constexpr,
     DIFFERENTIATE: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -157,7 +156,7 @@ def in_range(address: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tally(into: tuple, address: tl.tensor, grad: tl.tensor, is_real: tl.tensor, ADDS: tl.constexpr) -> None:
+def tally(into: tl.tuple, address: tl.tensor, grad: tl.tensor, is_real: tl.tensor, ADDS: tl.constexpr) -> None:
     """Sums of floats depend on their order, and sums of integers do not. So the first pass finds the largest term,
     and the second adds each term as a whole multiple of a tiny part of that."""
     largest, sums, copies, size, parts = into

@@ -115,8 +115,12 @@ class Cells:
             return self.broadcast(value.given.get("fill_value", value.given.get("s")), ())
         if value.name in ("expand", "to_copy") and value.input.fake.device == value.fake.device:
             return self._wrapped(value, cast(self.broadcast(value.input, index), kind_of(value)))
-        if value.name in RULES and not any(each.fake.dtype == torch.float64 and each.fake.dim() for each in value.inputs):
-            return self._wrapped(value, RULES[value.name](*(self.broadcast(each, index) for each in value.given.values())))
+        if value.name in RULES and not any(
+            each.fake.dtype == torch.float64 and each.fake.dim() for each in value.inputs
+        ):
+            return self._wrapped(
+                value, RULES[value.name](*(self.broadcast(each, index) for each in value.given.values()))
+            )
         if value.name in _INDEXED:
             return _INDEXED[value.name](self, value, index)
         raise Unreadable
@@ -137,7 +141,9 @@ class Cells:
         if value.fake.dtype != torch.int32 or exact.kind != "int" or is_index(exact + 2**31, constant(2**32)):
             return exact
         loads = [each for each in in_order(exact) if each.op == "load"]
-        return apply("remainder", exact + 2**31, 2**32) - 2**31 if {self.query, self.key} & {*in_order(*loads)} else exact
+        return (
+            apply("remainder", exact + 2**31, 2**32) - 2**31 if {self.query, self.key} & {*in_order(*loads)} else exact
+        )
 
     def _run(self, value: Value, index: Index) -> Expr:
         run = views.run_of(value)
@@ -157,7 +163,9 @@ class Cells:
         return self._from_the_end(index, size)
 
     def _arange(self, value: Value, index: Index) -> Expr:
-        start, step = (self.broadcast(value.given.get(name, default), ()) for name, default in (("start", 0), ("step", 1)))
+        start, step = (
+            self.broadcast(value.given.get(name, default), ()) for name, default in (("start", 0), ("step", 1))
+        )
         if "float" in (start.kind, step.kind):
             raise Unreadable
         return start + index[0] * step
@@ -176,7 +184,9 @@ class Cells:
 
     def _repeat(self, value: Value, index: Index) -> Expr:
         shape = self.sizes.shape(value.input)
-        return self.at(value.input, tuple(divide(i, size)[1] for i, size in zip(index[len(index) - len(shape) :], shape)))
+        return self.at(
+            value.input, tuple(divide(i, size)[1] for i, size in zip(index[len(index) - len(shape) :], shape))
+        )
 
     def _constant_pad(self, value: Value, index: Index) -> Expr:
         inner, shape, is_inside = list(index), self.sizes.shape(value.input), constant(True)
@@ -218,7 +228,9 @@ class Cells:
         indices, shape = value.given["indices"], self.sizes.shape(value.input)
         dims = [dim for dim, each in enumerate(indices) if each is not None]
         first, end = dims[0], dims[0] + len(index) - len(shape) + len(dims)
-        if dims[-1] - first >= len(dims) or any(indices[dim].fake.dtype not in (torch.int32, torch.int64) for dim in dims):
+        if dims[-1] - first >= len(dims) or any(
+            indices[dim].fake.dtype not in (torch.int32, torch.int64) for dim in dims
+        ):
             raise Unreadable
         own = (self._gathered(self.broadcast(indices[dim], index[first:end]), shape[dim], wraps=True) for dim in dims)
         return self.at(value.input, (*index[:first], *own, *index[end:]))
@@ -226,7 +238,9 @@ class Cells:
     def _bucketize(self, value: Value, index: Index) -> Expr:
         """Counts the boundaries below, which is what a search finds among sorted ones."""
         (count,) = self.sizes.shape(value.given["boundaries"])
-        if not (count.op == "constant" and count.value <= 32) or torch.float64 in (each.fake.dtype for each in value.inputs):
+        if not (count.op == "constant" and count.value <= 32) or torch.float64 in (
+            each.fake.dtype for each in value.inputs
+        ):
             raise Unreadable
         x = self.broadcast(value.given["self"], index)
         boundaries = (self.at(value.given["boundaries"], (constant(each),)) for each in range(count.value))

@@ -90,7 +90,9 @@ class Editor:
         """Calls the value's operator with these arguments."""
         args, kwargs = recording.by_position(value.op, given)
         node = self.call(value.op, *args, **kwargs)
-        return self.cast(node if value.part is None else self.call(operator.getitem, node, value.part), value.fake.dtype)
+        return self.cast(
+            node if value.part is None else self.call(operator.getitem, node, value.part), value.fake.dtype
+        )
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if example(node).dtype == dtype else self.call(torch.ops.aten.to.dtype, node, dtype)
@@ -141,7 +143,9 @@ class Editor:
             fake, self._place = example(node), node
             sizes = [self._as_argument(each) for each in leaves(fake)]
             for user in list(node.users):
-                replacement = self.call(torch.Size, sizes) if isinstance(fake, tuple) else self.call(operator.add, *sizes, 0)
+                replacement = (
+                    self.call(torch.Size, sizes) if isinstance(fake, tuple) else self.call(operator.add, *sizes, 0)
+                )
                 user.replace_input_with(node, replacement)
         for node in sorted(nodes, reverse=True):
             self._graph.erase_node(node)

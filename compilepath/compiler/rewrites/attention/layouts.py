@@ -1,4 +1,4 @@
-"""Where a padded tensor has its samples and its positions. Either may share a dimension with heads, or with the other."""
+"""Where a padded tensor has its samples and its positions. Either may share a dimension with other factors."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -64,7 +64,10 @@ class Layouts:
 
     def other_factors(self, shape: Index, layout: Layout) -> tuple[bool, list[int]]:
         """Whether the samples are outside the positions, and the sizes before, between and after the two."""
-        axes = [(layout.sample.stride(shape), self.sizes.samples), (layout.position.stride(shape), self.sizes.padded_length)]
+        axes = [
+            (layout.sample.stride(shape), self.sizes.samples),
+            (layout.position.stride(shape), self.sizes.padded_length),
+        ]
         samples_first = self.sizes.samples.equals(1) or quotient(axes[0][0], volume(axes[1])) is not None
         outer, inner = axes if samples_first else axes[::-1]
         if self.sizes.samples.equals(1):

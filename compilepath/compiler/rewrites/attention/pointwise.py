@@ -34,7 +34,9 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
 
 def _extreme(op: str) -> Callable[[Expr, Expr], Expr]:
     """Autograd shares the gradient of a tie."""
-    return lambda a, b: apply(op, a, b) * 0.5 + apply(op, b, a) * 0.5 if "float" in (a.kind, b.kind) else apply(op, a, b)
+    return lambda a, b: (
+        apply(op, a, b) * 0.5 + apply(op, b, a) * 0.5 if "float" in (a.kind, b.kind) else apply(op, a, b)
+    )
 
 
 def _by_positive(op: str, a: Expr, b: Expr) -> Expr:

@@ -221,7 +221,9 @@ class Rows:
         text, operands, symbols = attention.program
         self.products.append(attention.product)
         sides = map(by_head, (attention.query, attention.key, attention.value))
-        return self._call(jagged_attention, *sides, self.offsets, self.padded_length, text, operands, symbols, self._in_triton)
+        return self._call(
+            jagged_attention, *sides, self.offsets, self.padded_length, text, operands, symbols, self._in_triton
+        )
 
     def _by_head(self, layout: Layout, heads: int, side: Side) -> fx.Node:
         rows = self.of(side.value, layout._replace(position=layout.position._replace(dim=side.position_dim)))

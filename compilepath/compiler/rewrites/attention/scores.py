@@ -21,7 +21,9 @@ class Side(NamedTuple):
 
     def at(self, cells: Cells, group: Expr, position: Expr) -> Expr:
         channel = counter("channel", cells.sizes.shape(self.value)[3 - self.position_dim])
-        return cells.at(self.value, (group, position, channel) if self.position_dim == 1 else (group, channel, position))
+        return cells.at(
+            self.value, (group, position, channel) if self.position_dim == 1 else (group, channel, position)
+        )
 
 
 class Attention(NamedTuple):
@@ -51,7 +53,9 @@ def read_attention(result: Side, group: Expr, cells: Cells, length: Expr) -> Att
         has_zero_keys = proof.is_zero(key.at(cells, group, cells.key), places.padded_key)
         facts = {**places.padded_key, **({program.SCORE: constant(0.0)} if has_zero_keys else {})}
         if not proof.is_zero(weight * value.at(cells, group, cells.key), facts):
-            raise Obstacle("padded keys may add to the result: neither their weights nor their values are known to be zero")
+            raise Obstacle(
+                "padded keys may add to the result: neither their weights nor their values are known to be zero"
+            )
     written = program.write(computed, lambda each: each.is_learned, bool(scores.logit), scores.is_safe, is_causal)
     return Attention(query, key, value, scores.product, written)
 
@@ -59,7 +63,9 @@ def read_attention(result: Side, group: Expr, cells: Cells, length: Expr) -> Att
 def _prove_softmax(logit: Expr, weight: Expr, places: proof.Places) -> bool:
     """Returns whether it is causal."""
     if not proof.softmax_ignores(logit, places.padded_key, places):
-        raise Obstacle("padded keys may take part in its softmax: no causal mask, or mask from the same lengths, hides them")
+        raise Obstacle(
+            "padded keys may take part in its softmax: no causal mask, or mask from the same lengths, hides them"
+        )
     is_causal = proof.softmax_ignores(logit, places.later_key, places)
     real = [places.real_earlier_key] if is_causal else [places.real_earlier_key, places.real_later_key]
     if any(substitute(weight, facts) is not _PROBABILITY for facts in real):
@@ -109,7 +115,11 @@ class _Scores:
         length, (left, right) = cells.sizes.padded_length, value.inputs[-2:]
         is_square = cells.sizes.shape(value)[1:] == (length, length) and {*index[1:]} == {cells.query, cells.key}
         sides = (Side(left, 1), Side(right, 2))[:: 1 if index[1] is cells.query else -1]
-        if not is_square or index[0] is not self._group or (self.product and (self.product, self.sides) != (value, sides)):
+        if (
+            not is_square
+            or index[0] is not self._group
+            or (self.product and (self.product, self.sides) != (value, sides))
+        ):
             return None
         self.product, self.sides = value, sides  # type: ignore[assignment]
         if value.name == "bmm":

@@ -28,7 +28,7 @@ class Sizes:
                 formula = formula_of(size).xreplace(self._equal)
                 shift, symbol = formula.as_coeff_Add()
                 if symbol.is_Symbol:
-                    self._shifted.setdefault(symbol, counter(formula) - int(shift))
+                    self._shifted.setdefault(symbol, counter(formula, low=1) - int(shift))  # or there is no cell
         self.samples, self.padded_length = self.of(samples), self.of(padded_length)
 
     def of(self, size: Any) -> Expr:

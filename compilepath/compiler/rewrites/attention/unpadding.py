@@ -107,7 +107,7 @@ def _nonzero_behind(index: Any, part: int, parts: int) -> fx.Node | None:
 
 
 def _by_selection(context: Context) -> fx.Node | None:
-    node, pad, cells, editor, _ = context
+    node, _, cells, editor, _ = context
     mask, dense = cells.values.read(*_selecting_mask(node)), cells.values.read(node.args[0], node)  # type: ignore[misc, arg-type]
     layouts = Layouts(cells.sizes)
     layout = layouts.leading(dense)

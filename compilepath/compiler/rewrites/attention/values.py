@@ -199,14 +199,17 @@ class _Recording:
         elif "batch_norm" in name:
             raise LookupError("it updates its statistics without saying so")
         given = {key: self._as_values(each) for key, each in arguments.items()}
-        is_learned = name != "detach" and any(each.is_learned for each in Value("", result, self._node, False, op, given).inputs)
+        is_learned = name != "detach" and any(
+            each.is_learned for each in Value("", result, self._node, False, op, given).inputs
+        )
         for part, tensor in enumerate(result) if isinstance(result, list | tuple) else [(None, result)]:
             fake = tensor.detach()  # the shape must outlast an in-place view operation
             self._note(tensor, Value(name, fake, self._node, is_learned and fake.is_floating_point(), op, given, part))
 
     def _without_writing(self, op: Any, written: Tensor) -> Any:
         is_seen_elsewhere = any(
-            each is not written and recording.storage_of(each) == recording.storage_of(written) for each in self._tensors
+            each is not written and recording.storage_of(each) == recording.storage_of(written)
+            for each in self._tensors
         )
         is_input = self._values[id(written)].node is not self._node
         if is_seen_elsewhere or (is_input and not writes_first_argument(self._node)):
