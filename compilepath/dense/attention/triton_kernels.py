@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 
-
 @triton.jit
 def _history(offsets: tl.tensor, rows: tl.tensor, heads: tl.tensor, padded_length: tl.tensor) -> tl.tuple:
     """Also gives where its first row is in a tensor of [rows, heads]."""

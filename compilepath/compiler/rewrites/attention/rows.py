@@ -21,8 +21,9 @@ from compilepath.compiler.rewrites.attention.layouts import Layout, Layouts
 from compilepath.compiler.rewrites.attention.scores import Side, read_attention
 from compilepath.compiler.rewrites.attention.values import Obstacle, Value, example
 from compilepath.dense.attention.expression import counter
-from compilepath.dense.attention.ops import checked_offsets, jagged_attention, row_places, take_rows
+from compilepath.dense.attention.ops import jagged_attention
 from compilepath.embedding.ops.jagged import exclusive_sums
+from compilepath.embedding.ops.padding import checked_offsets, row_places, take_rows
 
 aten = torch.ops.aten
 

@@ -17,9 +17,9 @@ from compilepath.compiler.rewrites.attention.layouts import Layouts
 from compilepath.compiler.rewrites.attention.rows import Rows
 from compilepath.compiler.rewrites.attention.values import Obstacle, Value, example, storages, writes_first_argument
 from compilepath.dense.attention.expression import counter, substitute
-from compilepath.dense.attention.ops import checked_offsets, padded_places, take_rows
 from compilepath.embedding.indices import operation_name
 from compilepath.embedding.ops.jagged import read_size
+from compilepath.embedding.ops.padding import checked_offsets, padded_places, take_rows
 
 _BLANKING = ("mul", "imul", "masked_fill", "where")
 _FLATTENING = ("squeeze", "flatten", "view", "reshape", "getitem")
