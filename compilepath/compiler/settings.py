@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from compilepath._compat import compiler
-from compilepath.compiler.passes import PASSES
+from compilepath.compiler.passes import passes
 from compilepath.embedding.launch.select import check_choice
 from compilepath.kernels.cpp.build import find_compiler
 
@@ -44,13 +44,13 @@ class Settings:
         return replace(self, inductor={**self.inductor, "triton.cudagraphs": False})
 
     def compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compiler.run_inductor(graph, inputs, self.inductor, PASSES)
+        return compiler.run_inductor(graph, inputs, self.inductor, passes(self.dense_kernels))
 
     def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """For a graph that holds the updates."""
         defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
-        return compiler.run_inductor(graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, PASSES)
+        return compiler.run_inductor(graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, passes(self.dense_kernels))
 
     def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Leaves the backward pass to compiled autograd."""
-        return compiler.run_inductor_on_forward(graph, inputs, self.without_inductors_replay().inductor, PASSES)
+        return compiler.run_inductor_on_forward(graph, inputs, self.without_inductors_replay().inductor, passes(self.dense_kernels))
