@@ -49,8 +49,12 @@ class Settings:
     def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """For a graph that holds the updates."""
         defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
-        return compiler.run_inductor(graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, passes(self.dense_kernels))
+        return compiler.run_inductor(
+            graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, passes(self.dense_kernels)
+        )
 
     def compile_forward(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Leaves the backward pass to compiled autograd."""
-        return compiler.run_inductor_on_forward(graph, inputs, self.without_inductors_replay().inductor, passes(self.dense_kernels))
+        return compiler.run_inductor_on_forward(
+            graph, inputs, self.without_inductors_replay().inductor, passes(self.dense_kernels)
+        )
