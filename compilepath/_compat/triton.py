@@ -1,6 +1,8 @@
 """Runs a Triton kernel where its tensors are: on their GPU, or in the interpreter."""
 
 import functools
+import hashlib
+import linecache
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +24,15 @@ OPTIONS = {
     "enable_fp_fusion": False,  # which products are fused could differ between tiles, and the results with it
     "maxnreg": 96,  # given no limit, ptxas picks one of its own and may spill to meet it
 }
+
+
+def module_from_source(source: str) -> dict[str, Any]:
+    """The names that generated Triton code defines."""
+    name = f"compilepath_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
+    names = {"__name__": name}
+    exec(compile(source, name, "exec"), names)
+    return names
 
 
 def run_kernel(

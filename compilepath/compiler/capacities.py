@@ -19,9 +19,12 @@ from compilepath.embedding.ops.gather import add_rows, gather_rows
 from compilepath.embedding.ops.lookup import check_bags, hand_over, pool, weight_gradient
 from compilepath.embedding.ops.ranges import check_range
 from compilepath.kernels.library import CHECKS, owner_if_handle
+from compilepath.optim.ops import hand_over_penalty, sum_of_squares
 
 aten = torch.ops.aten
-_LOOKUPS = (check_bags, pool, hand_over, weight_gradient)  # the host's share of these is the same at every step
+_HAND_OVERS = (hand_over, hand_over_penalty)
+# The host's share of these is the same at every step.
+_LOOKUPS = (check_bags, pool, weight_gradient, sum_of_squares, *_HAND_OVERS)
 _ALL_ON_DEVICE = (gather_rows, add_rows, check_range, sweep_catalogue, attention_forward, attention_backward)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten.reshape.default)
@@ -91,7 +94,7 @@ def find_roles(gradients: Gradients, inputs: Sequence[Any], stationary: set[int]
     graph = gradients.graph.graph
     _skip_aliases_of_inputs(graph)
     results = {*gradients.outputs, *gradients.grads.values()}
-    live = with_inputs([*results, *calls_to(graph, hand_over, *CHECKS), *filter(_has_effect, graph.nodes)])
+    live = with_inputs([*results, *calls_to(graph, *_HAND_OVERS, *CHECKS), *filter(_has_effect, graph.nodes)])
     for node in live:
         _require_recordable(node)
     checks = calls_to(graph, check_bags)
@@ -159,7 +162,7 @@ def _require_no_host_work(
     strides = {arguments_of(check)["bags_per_key"] for check in checks}
     for node in live:
         tensor = node.meta.get("val")
-        if not isinstance(tensor, Tensor) or tensor.device == device or node.target is hand_over:
+        if not isinstance(tensor, Tensor) or tensor.device == device or node.target in _HAND_OVERS:
             continue
         is_token = node.target is aten.full.default and not node.all_input_nodes and node not in strides
         only_named = all(user.target in (*_LOOKUPS, *_SIZES) for user in node.users if user in live)

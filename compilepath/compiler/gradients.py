@@ -15,6 +15,7 @@ from compilepath.compiler.nodes import arguments_of, calls_to, refuse_nested_ten
 from compilepath.embedding.ops.fbgemm import fbgemm_backward
 from compilepath.embedding.ops.lookup import hand_over
 from compilepath.kernels.library import owner_if_handle, owner_of
+from compilepath.optim.ops import hand_over_penalty
 
 _TORCHS_LOOKUPS = (functional.embedding, functional.embedding_bag, torch.embedding, torch.index_select, "index_select")
 
@@ -66,6 +67,10 @@ class Gradients:
     trainable: Mapping[int, bool] = field(default_factory=dict)  # see `trainable_inputs`
     valid: fx.Node | None = None  # for a backward pass alone: the input that says the batch was valid
     after: Sequence[fx.Node] = ()  # and what must be computed before any parameter changes
+
+    def penalties(self) -> list[tuple[int, fx.Node]]:
+        """Each `hand_over_penalty`, with the position of its handle."""
+        return [(_handle_of(node), node) for node in calls_to(self.graph.graph, hand_over_penalty)]
 
 
 def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: float) -> Gradients:

@@ -17,7 +17,7 @@ from compilepath.compiler.rewrites.layer_steps import Descent, fuse_layer_steps
 from compilepath.embedding.ops.fbgemm import fbgemm_backward, fbgemm_lookup
 from compilepath.embedding.ops.lookup import pool, weight_gradient
 from compilepath.kernels.library import CHECKS
-from compilepath.optim.ops import dense_gradients, squared_norm, update_tables
+from compilepath.optim.ops import dense_gradients, squared_norm, sum_of_squares, update_tables
 from compilepath.optim.rules import SGD, Rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -97,8 +97,10 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
             graph.call_function(relay_flag, (gradients.valid, []))
     kept = _order_fbgemm_updates(graph)
     handed_over = [fx.map_arg([arguments_of(node)[name] for name in _CALL], proxy) for _, node in gradients.lookups]
-    calls = [list(column) for column in zip(*handed_over)]  # all the gradients, all the ids, and so on
-    after = [proxy(node) for node in calls_to(graph, pool, weight_gradient)]
+    calls: list[Any] = [list(column) for column in zip(*handed_over)]  # all the gradients, all the ids, and so on
+    factors = [proxy(arguments_of(node)["factor"]) for _, node in gradients.penalties()]
+    calls = [aten.stack.default(factors) if factors else None, *calls] if calls else []
+    after = [proxy(node) for node in calls_to(graph, pool, weight_gradient, sum_of_squares)]
     tables = [each for each in parameters if each.update.is_table]
     if tables:
         grads = dense_gradients(updater, after, [table.value for table in tables], *calls)

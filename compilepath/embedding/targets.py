@@ -10,7 +10,17 @@ from torch import Tensor
 
 from compilepath.embedding.spec import Feature, TableSpec
 from compilepath.embedding.tables import TableSet, address_in, descriptor
+from compilepath.kernels import transfers
+from compilepath.kernels.formula import MAX_STATES, Formula
 from compilepath.kernels.variant import Action, Pooling
+
+
+class Sweep(NamedTuple):
+    """How all rows of a table are stepped, once `Action.COLLECT` has listed those that have a gradient."""
+
+    formula: Formula
+    first_coefficient: int  # of the formula's, in `UpdateArgs.coefficients`
+    resting: Sequence[Tensor] = ()  # a clock and what it keeps for each line, with which the C++ kernel skips some
 
 
 class Target(NamedTuple):
@@ -20,6 +30,18 @@ class Target(NamedTuple):
     action: Action
     destination: Tensor  # the table, or a buffer of its shape
     state: Sequence[Tensor] = ()
+    sweep: Sweep | None = None
+
+    def sweep_fields(self, index: int = 0, first_key: int = 0) -> tuple[int, ...]:
+        """A row of `Targets.sweep_descriptor`."""
+        assert self.sweep is not None
+        state, resting = (_addresses(each, MAX_STATES) for each in (self.state, self.sweep.resting))
+        table = self.destination
+        return table.data_ptr(), *state, *table.shape, self.sweep.first_coefficient, index, first_key, *resting
+
+
+def _addresses(tensors: Sequence[Tensor], count: int) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors] + [0] * (count - len(tensors))
 
 
 class Use(NamedTuple):
@@ -90,6 +112,25 @@ class Targets:
     def use_descriptor(self) -> Tensor:
         return descriptor(self.uses, self.device)
 
+    @functools.cached_property
+    def sweep_descriptor(self) -> Tensor:
+        """Per table: destination, three state addresses, rows, dim, first coefficient, target's index, first key, and
+        the three addresses of `Sweep.resting`."""
+        return descriptor(
+            [each.target.sweep_fields(each.target_index, each.first_key) for each in self.tables], self.device
+        )
+
+    @functools.cached_property
+    def as_summed(self) -> "UpdateArgs":
+        """With these, an action gets each gradient as it was summed."""
+        count = max((each.target_index + 1 for each in self.tables), default=0)
+        return UpdateArgs(transfers.constant((0, 0, 0, 0, 1) * count, torch.float32, self.device))
+
+    def formula_of(self, group: TargetGroup) -> Formula:
+        sweep = self.tables[group.tables.start].target.sweep
+        assert sweep is not None
+        return sweep.formula
+
     def add_group(self, action: Action, table_type: torch.dtype, dim: int, members: "list[_Member]") -> None:
         first_table, first_use = len(self.tables), len(self.uses)
         for target, index, table, readings in members:
@@ -124,11 +165,12 @@ def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> Targ
             for position, feature in tables.uses[parameter]:
                 table = tables.layout.tables[feature.table]._replace(name="")  # one table may go by several names
                 readings[parameter][table].append((call, position, feature))
-    members: dict[tuple[Action, torch.dtype, int], list[_Member]] = defaultdict(list)
+    members: dict[tuple[Action, torch.dtype, int, Formula | None], list[_Member]] = defaultdict(list)
     for index, target in enumerate(targets):
         for table, own in readings[target.table].items():
-            members[target.action, target.destination.dtype, table.dim].append((target, index, table, own))
+            formula = None if target.sweep is None else target.sweep.formula
+            members[target.action, target.destination.dtype, table.dim, formula].append((target, index, table, own))
     grouped = Targets(called)
-    for kind, own_members in members.items():
-        grouped.add_group(*kind, own_members)
+    for (action, table_type, dim, _), own_members in members.items():
+        grouped.add_group(action, table_type, dim, own_members)
     return grouped

@@ -54,7 +54,7 @@ def explain(
         kernels: As in `compile_step`.
     """
     target, optimizers = CallTarget(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
-    calls, backend = target.calls(batches), _RecordingBackend(target, check_choice(kernels))
+    calls, backend = target.calls(batches), _RecordingBackend(target, check_choice(kernels), optimizers is not None)
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
         compiled = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
@@ -67,6 +67,7 @@ def explain(
             except (*NOT_ONE_GRAPH, CompilerFailed) as error:
                 if isinstance(error, CompilerFailed):
                     backend.failures.append(causes.failure(len(backend.graphs), error))
+                backend.is_step = False
                 compiled = CompiledFunction(target.function, backend, fullgraph=False)
                 compiled(*copied(arguments))
 
@@ -109,15 +110,17 @@ def find_recompiles(
 class _RecordingBackend:
     """A backend that notes each graph, and runs it without Inductor."""
 
-    def __init__(self, target: CallTarget, kernels: str) -> None:
-        self.compilepath_kernels, self._target = kernels, target
+    def __init__(self, target: CallTarget, kernels: str, is_step: bool) -> None:
+        self.compilepath_kernels, self._target, self.is_step = kernels, target, is_step
         self.batch, self.samples = -1, 0
         self.graphs: list[Graph] = []
         self.failures: list[Fallback] = []
         self.inputs = GraphInputs()
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return with_rewrites(graph, inputs, Settings(self.compilepath_kernels), self._compile)
+        return with_rewrites(
+            graph, inputs, Settings(self.compilepath_kernels), self._compile, takes_penalties=self.is_step
+        )
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.inputs.add(graph, inputs)

@@ -8,11 +8,14 @@ from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from compilepath.compiler.gradients import looks_up_rows, trainable_inputs
+from compilepath.compiler.nodes import calls_to
 from compilepath.compiler.routes import Hooks, refusal_for
 from compilepath.explain.calls import CallTarget
 from compilepath.explain.report import Fallback, TableReport
-from compilepath.kernels.library import owner_if_handle
+from compilepath.kernels.library import owner_if_handle, owner_of
+from compilepath.optim.ops import sum_of_squares
 from compilepath.optim.planner import BY_ROW, NO_OPTIMIZER, Method, Stage, UpdatePlan, accesses_in_graph, plain_tables
+from compilepath.optim.slots import Slot
 
 
 class GraphInputs:
@@ -23,6 +26,7 @@ class GraphInputs:
         self.trainable: dict[int, Tensor] = {}
         self.indexed: dict[int, Tensor] = {}  # those whose rows torch's own operators look up
         self.read_whole: set[int] = set()  # those that something else reads, which makes a sparse gradient dense
+        self.penalised: list[Tensor] = []
 
     def add(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
         nodes = list(graph.graph.find_nodes(op="placeholder"))
@@ -34,6 +38,8 @@ class GraphInputs:
                     self.indexed[id(value)] = value
                 if not all(looks_up_rows(user, node) for user in node.users):
                     self.read_whole.add(id(value))
+        for node in calls_to(graph.graph, sum_of_squares):
+            self.penalised += owner_of(inputs[nodes.index(node.all_input_nodes[0])]).tables.weights
         self.lookups |= {id(lookup): lookup for lookup in map(owner_if_handle, inputs) if lookup}
 
 
@@ -45,7 +51,9 @@ class TableReporter:
         self._plain, modules = plain_tables(target.owner, inputs.indexed.values()), target.named_modules()
         called = [lookup.tables for lookup in inputs.lookups.values()]
         tables = [table for table in self._plain.values() if table.requires_grad]  # some are read outside any graph
-        accesses = accesses_in_graph(called, [*inputs.trainable.values(), *tables], inputs.trainable.values())
+        accesses = accesses_in_graph(
+            called, [*inputs.trainable.values(), *tables], inputs.trainable.values(), penalised=inputs.penalised
+        )
         self._plan = UpdatePlan(Stage.GRAPH, optimizers or (), accesses)
         self._decisions = {id(each.access.parameter): each for each in self._plan.decisions}
         self._sparse = {key for each in called for key in each.sparse}
@@ -99,7 +107,7 @@ class TableReporter:
         if decision is None:
             return report("frozen", "none; it is frozen")
         if decision.method is Method.ROWS:
-            return report("rows", f"rows in place, by {decision.owner}")
+            return report("rows", f"{_rows_moved(decision.slot)} in place, by {decision.owner}")
         if not self._knows_optimizers and decision.reason == NO_OPTIMIZER:
             return report("unknown", f"depends on the optimizer, which was not given; {BY_ROW}")
         if id(weight) in self._sparse and id(weight) not in self._inputs.read_whole:
@@ -109,3 +117,9 @@ class TableReporter:
         # The gradient is written and read; the table and its state are read and written.
         traffic = size * (4 + 2 * state if rule or decision.reason in self._plan.obstacles else 2)
         return report("dense", f"a dense gradient, because {decision.reason}", size, int(traffic))
+
+
+def _rows_moved(slot: Slot | None) -> str:
+    if slot is None or not slot.swept:
+        return "rows"
+    return "the rows that still move," if slot.may_rest and slot.parameter.is_cpu else "every row,"

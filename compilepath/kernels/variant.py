@@ -16,6 +16,7 @@ class Action(IntEnum):
     ROWWISE_ADAGRAD = 4
     SPARSE_ADAM = 5
     SQUARED_NORM = 6
+    COLLECT = 7  # lists it, for a sweep of the whole table
 
 
 class Pooling(IntEnum):

@@ -11,19 +11,23 @@ from torch import Tensor
 from compilepath.embedding.batch import Call
 from compilepath.embedding.ops.lookup import usable_call
 from compilepath.kernels.library import define, owner_of
+from compilepath.optim import sweeps
 
-_CALLS = "Tensor[] grads, Tensor[] ids, Tensor[] offsets, Tensor[] extents, Tensor?[] weights, Tensor?[] inverse"
+_CALLS = (
+    "Tensor? penalties, Tensor[] grads, Tensor[] ids, Tensor[] offsets, "
+    "Tensor[] extents, Tensor?[] weights, Tensor?[] inverse"
+)
 
 
-def _calls(lists: tuple[list[Any], ...]) -> list[Call]:
-    return [usable_call(*call) for call in zip(*lists)]
+def _calls(penalties: Tensor | None, *lists: list[Any]) -> tuple[list[Call], Tensor | None]:
+    return [usable_call(*call) for call in zip(*lists)], penalties
 
 
 # The compiler cannot see that lookups read the tables. `after` lists their results, so that they run first.
 def _update_tables(
-    updater: Tensor, after: list[Tensor], valid: Tensor | None, scale: Tensor | None, *calls: list[Any]
+    updater: Tensor, after: list[Tensor], valid: Tensor | None, scale: Tensor | None, *calls: Any
 ) -> None:
-    owner_of(updater).update(_calls(calls), valid, scale)
+    owner_of(updater).update(*_calls(*calls), valid, scale)
 
 
 update_tables = define(
@@ -32,16 +36,42 @@ update_tables = define(
     lambda *arguments: None,
 )
 
-# For tables whose optimizer moves rows that the batch did not touch.
+# For tables that are not updated by row.
 dense_gradients = define(
     f"dense_gradients(Tensor updater, Tensor[] after, Tensor[] tables, {_CALLS}) -> Tensor[]",
-    lambda updater, after, tables, *calls: owner_of(updater).dense_gradients(_calls(calls)),
+    lambda updater, after, tables, *calls: owner_of(updater).dense_gradients(*_calls(*calls)),
     lambda updater, after, tables, *calls: [table.new_empty(table.shape) for table in tables],
 )
 
 # What the tables that are updated by row add to the norm that gradients are clipped by.
 squared_norm = define(
     f"squared_norm(Tensor updater, {_CALLS}) -> Tensor",
-    lambda updater, *calls: owner_of(updater).squared_norm(_calls(calls)),
-    lambda updater, grads, *rest: grads[0].new_empty((), dtype=torch.float32),
+    lambda updater, *calls: owner_of(updater).squared_norm(*_calls(*calls)),
+    lambda updater, penalties, grads, *rest: grads[0].new_empty((), dtype=torch.float32),
 )
+
+# Of a whole table, for a penalty in the loss. `site` is as in `pool`.
+sum_of_squares = define(
+    "sum_of_squares(Tensor tables, Device device, int site) -> Tensor",
+    lambda handle, device, site: sweeps.sum_of_squares(owner_of(handle).tables.weights[0]),
+    lambda handle, device, site: torch.empty((), dtype=torch.float32, device=device),
+)
+
+# As `hand_over`: it only names the table, and the factor by which its weights enter its gradient.
+hand_over_penalty = define(
+    "hand_over_penalty(Tensor tables, Tensor factor, int site) -> Tensor",
+    lambda handle, factor, site: torch.zeros_like(handle),
+    lambda handle, factor, site: torch.empty_like(handle),
+)
+
+
+def _save_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    handle, _device, ctx.site = inputs
+    ctx.save_for_backward(handle)
+
+
+def _sum_of_squares_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return hand_over_penalty(*ctx.saved_tensors, 2 * grad, ctx.site), None, None
+
+
+torch.library.register_autograd(sum_of_squares, _sum_of_squares_backward, setup_context=_save_handle)

@@ -15,7 +15,7 @@ from compilepath.guard import Guard
 from compilepath.optim import rows, slots
 from compilepath.optim.rules import Rule
 
-BY_ROW = "plain SGD, Adagrad, row-wise Adagrad and SparseAdam go by row"
+BY_ROW = "SGD, Adagrad, row-wise Adagrad, Adam, AdamW, RMSprop and SparseAdam go by row"
 NO_OPTIMIZER = "no optimizer has it"
 SHARED_MEMORY = "a table shares its memory with another tensor"
 
@@ -29,7 +29,7 @@ class Stage(Enum):
 
 
 class Method(Enum):
-    ROWS = auto()  # a kernel changes the batch's rows in place
+    ROWS = auto()  # a kernel changes the rows that move, in place
     DENSE = auto()  # the graph applies a rule to the whole gradient
     EAGER = auto()  # autograd delivers the gradient, and any optimizer runs its own code
 
@@ -41,6 +41,7 @@ class Access(NamedTuple):
     looked_up: bool = True  # by our kernels
     needs_gradient: str = ""  # why the whole gradient must exist, whatever the optimizer
     sparse: bool = False  # eager's gradient is
+    penalised: bool = False  # the loss holds the sum of its squares
 
 
 @dataclass
@@ -59,11 +60,12 @@ def accesses_in_graph(
     differentiated: Iterable[Tensor],
     inputs: Iterable[object],
     is_replicated: Callable[[Tensor], bool] = lambda parameter: False,
+    penalised: Iterable[Tensor] = (),
 ) -> list[Access]:
     """For a graph that looks up `called`, and whose own operators give gradients to `differentiated`."""
     tables = {id(table): table for each in called for table in each.parameters if table.requires_grad}
     sparse, read = {key for each in called for key in each.sparse}, set(map(id, inputs))
-    accesses = []
+    accesses, with_penalty = [], set(map(id, penalised))
     for key, parameter in ({id(each): each for each in differentiated} | tables).items():
         if key not in tables:
             reason = "the model reads it directly, or in a way that no kernel of ours serves"
@@ -71,7 +73,7 @@ def accesses_in_graph(
             reason = "the model also reads it directly"
         else:
             reason = "other ranks hold copies of it" if is_replicated(parameter) else ""
-        accesses.append(Access(parameter, key in tables, reason, key in sparse))
+        accesses.append(Access(parameter, key in tables, reason, key in sparse, key in with_penalty))
     return accesses
 
 
@@ -158,11 +160,19 @@ class UpdatePlan:
         decision.rule, decision.reason = rule, decision.access.needs_gradient
         if decision.has_hooks and not decision.reason:
             decision.reason = "a parameter has a gradient hook"
-        if rule.row_action is None and not decision.reason:
-            decision.reason = f"{owner} moves rows that the batch did not touch; {BY_ROW}"
+        access = decision.access
+        swept = rule.row_action is None or access.penalised
+        if swept and not decision.reason and not (rule.is_elementwise and _is_one_table(access)):
+            cause = "the penalty on it" if access.penalised else owner
+            decision.reason = (
+                f"{cause} moves rows that the batch did not touch, and no sweep serves this table under {name}"
+            )
         if decision.reason and self._stage is not Stage.GRAPH:
             return
-        slot = slots.read_slot(decision.access.parameter, owner, rule, self.guard)
+        swept = swept and not decision.reason
+        may_rest = swept and rule.may_rest and not access.penalised
+        slot = slots.read_slot(access.parameter, owner, rule, self.guard, may_rest)
+        slot.swept, slot.may_rest = swept, may_rest
         if decision.reason and not rule.has_dense_form:
             raise slots.NeedsEager(f"{name} would get a dense gradient")
         if not decision.reason and not all(tensor.is_contiguous() for tensor in slot.tensors):
@@ -188,6 +198,11 @@ class RowPlan(UpdatePlan):
 
     def holds(self) -> bool:
         return self.guard.holds() and self.updater.schedule.holds()
+
+
+def _is_one_table(access: Access) -> bool:
+    """With a dense gradient in eager. A flat parameter holds several, of which the batch may read only some."""
+    return access.parameter.dim() == 2 and not access.sparse and type(access.parameter) not in slots.VIEWS
 
 
 def _has_gradient(parameter: Tensor) -> bool:

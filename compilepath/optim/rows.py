@@ -1,6 +1,7 @@
 """Turns the gradients of lookups into row updates, norms, or whole gradients."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from compilepath.kernels.variant import Action
 from compilepath.optim.rules import RowCoefficients
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import Slot
+from compilepath.optim.sweeps import Penalties, Sweeps, penalties_squared_norm
 
 _REMEMBERED_CALL_PATTERNS = 64
 
@@ -36,16 +38,52 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
+class _Part:
+    """The tables of an updater that one call of the kernels serves."""
+
+    def __init__(self, slots: Sequence[Slot], targets: Callable[[str], list[Target]]) -> None:
+        self.tables, self._targets = [slot.parameter for slot in slots], targets
+        self._grouped: dict[tuple[TableSet, ...], Targets] = {}
+        self._measured: _Measured | None = None
+
+    def targets_of(self, called: Sequence[TableSet]) -> Targets:
+        targets = self._grouped.get(tuple(called))
+        if targets is None:
+            if len(self._grouped) >= _REMEMBERED_CALL_PATTERNS:
+                self._grouped.clear()
+            targets = self._grouped[tuple(called)] = group_targets(called, self._targets(called[0].kernels.LANGUAGE))
+        return targets
+
+    def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
+        targets, self._measured = self.targets_of(called), None
+        total, entries = called[0].kernels.squared_norm(targets, calls, transfers.keep(targets.as_summed))
+        if entries is not None:
+            self._measured = _Measured(targets, [call.grad for call in calls], entries)
+        return total
+
+    def take_entries(self, targets: Targets, calls: Sequence[Call], scale: Tensor | None) -> Any:
+        """A `scale` comes from this step's `squared_norm`, so whatever that has left is of this batch."""
+        measured, self._measured = self._measured, None
+        return measured.entries if measured and scale is not None and measured.serves(targets, calls) else None
+
+
+def _merged_targets(slots: Sequence[Slot], language: str) -> list[Target]:
+    actions = ((slot, slot.rule.row_action) for slot in slots)
+    return [Target(id(slot.parameter), action, slot.parameter, slot.tensors) for slot, action in actions if action]
+
+
 class RowUpdater:
-    """Applies slots whose rules have a `row_action`, in place."""
+    """Applies slots to their tables, in place."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = slots
-        self.tables = [slot.parameter for slot in slots]
-        self.schedule = Schedule(slots, by_row=True)
-        self._targets: dict[tuple[TableSet, ...], Targets] = {}
-        self._measured: _Measured | None = None
-        self._upload = Upload(torch.float32)
+        merged, swept = ([slot for slot in slots if slot.swept == each] for each in (False, True))
+        self.slots = merged + swept
+        self.tables = [slot.parameter for slot in self.slots]
+        self.schedule = Schedule(self.slots, by_row=True)
+        self._upload, self._merged_coefficients = Upload(torch.float32), len(merged) * len(RowCoefficients._fields)
+        self._sweeps = Sweeps(swept, self._merged_coefficients)
+        self._merged = _Part(merged, functools.partial(_merged_targets, merged))
+        self._swept = _Part(swept, self._sweeps.targets)
 
     def prepare(self, unknown: int = 0, bad: Tensor | None = None) -> None:
         """Uploads the coefficients for `update`. Of the last `unknown` steps, `bad` did not happen."""
@@ -69,31 +107,26 @@ class RowUpdater:
         calls: Sequence[Call],
         scale: Tensor | None = None,
         valid: Tensor | None = None,
+        penalties: Penalties | None = None,
     ) -> None:
-        """A `scale` comes from this step's `squared_norm`, so whatever that has left is of this batch."""
-        targets, measured, self._measured = self._targets_of(called), self._measured, None
-        entries = measured.entries if measured and scale is not None and measured.serves(targets, calls) else None
-        called[0].kernels.merge(targets, calls, UpdateArgs(self._upload.tensor, scale, valid), entries)
+        kernels, step = called[0].kernels, UpdateArgs(self._upload.tensor, scale, valid)
+        if self._swept.tables:
+            targets, factors = self._swept.targets_of(called), penalties.of(self._swept.tables) if penalties else None
+            with self._sweeps.stepping(self.schedule, scale):
+                kernels.sweep(targets, calls, step, factors, self._swept.take_entries(targets, calls, scale))
+            step = step._replace(coefficients=step.coefficients[: self._merged_coefficients])
+        if self._merged.tables:
+            targets = self._merged.targets_of(called)
+            kernels.merge(targets, calls, step, self._merged.take_entries(targets, calls, scale))
 
-    def squared_norm(self, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
-        targets, self._measured = self._targets_of(called), None
-        total, entries = called[0].kernels.squared_norm(targets, calls, UpdateArgs(self._upload.tensor))
-        if entries is not None:
-            self._measured = _Measured(targets, [call.grad for call in calls], entries)
+    def squared_norm(
+        self, called: Sequence[TableSet], calls: Sequence[Call], penalties: Penalties | None = None
+    ) -> Tensor:
+        parts = [part.squared_norm(called, calls) for part in (self._merged, self._swept) if part.tables]
+        total = functools.reduce(torch.add, parts)
+        if penalties and self._swept.tables:
+            return (total + penalties_squared_norm(penalties, self._swept.tables, called, calls)).clamp(min=0)
         return total
-
-    def _targets_of(self, called: Sequence[TableSet]) -> Targets:
-        targets = self._targets.get(tuple(called))
-        if targets is None:
-            if len(self._targets) >= _REMEMBERED_CALL_PATTERNS:
-                self._targets.clear()
-            each = [
-                Target(id(slot.parameter), action, slot.parameter, slot.tensors)
-                for slot in self.slots
-                if (action := slot.rule.row_action) is not None
-            ]
-            targets = self._targets[tuple(called)] = group_targets(called, each)
-        return targets
 
 
 class CallKeeper:

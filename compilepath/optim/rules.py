@@ -5,6 +5,7 @@ in double precision, as eager does, and reach the graph as coefficients.
 """
 
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -28,6 +29,15 @@ class RowCoefficients(NamedTuple):
     sign: float = 1.0  # of the gradient
 
 
+class Rest(NamedTuple):
+    """One step of a row with no gradient, under a rule by which such a row moves ever less."""
+
+    decays: tuple[float, ...]  # of each state
+    rate: float  # the move is proportional to it
+    epsilon: float = 0.0
+    shrink: float = 1.0  # of the weights, besides that move
+
+
 @dataclass(frozen=True)
 class Rule:
     decays: bool = False
@@ -42,6 +52,19 @@ class Rule:
     @property
     def row_action(self) -> Action | None:
         """The kernel that gives eager's result while touching only the batch's rows, if there is one."""
+        return None
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether `apply` steps each element by itself, as a sweep needs."""
+        return self.has_dense_form
+
+    @property
+    def may_rest(self) -> bool:
+        return bool(self.state_names) and not self.decays
+
+    def rest(self, group: Group) -> Rest | None:
+        """For a rule that `may_rest`. None if, with these hyperparameters, rows do not."""
         return None
 
     def state_shape(self, parameter: Tensor) -> tuple[int, ...]:
@@ -75,6 +98,11 @@ class Rule:
         return grad * sign + decay * parameter if self.decays else grad * sign
 
 
+def _float32(number: float) -> float:
+    """Over thousands of steps, it shows that eager rounds a decay."""
+    return array("f", [number])[0]
+
+
 def _sign(group: Group) -> float:
     return -1.0 if group.get("maximize") else 1.0
 
@@ -93,6 +121,9 @@ class SGD(Rule):
     @property
     def row_action(self) -> Action | None:
         return None if self.momentum or self.decays else Action.SGD
+
+    def rest(self, group: Group) -> Rest | None:
+        return Rest((_float32(group["momentum"]),), group["lr"]) if group["momentum"] < 1 else None
 
     def coefficients(self, group: Group, step: float) -> tuple[float, ...]:
         kept = 1.0 if step == 1 else 1 - group["dampening"]  # the buffer starts as the whole first gradient
@@ -118,6 +149,17 @@ class Adam(Rule):
     @property
     def state_names(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else []))
+
+    @property
+    def may_rest(self) -> bool:
+        return self.decoupled or not self.decays
+
+    def rest(self, group: Group) -> Rest | None:
+        rate, epsilon, (beta1, beta2) = group["lr"], group["eps"], group["betas"]
+        if beta1 * beta1 >= beta2 or epsilon <= 0:  # the divisor would shrink as fast as the first moment
+            return None
+        decays = (1 - _float32(1 - beta1), _float32(beta2), 1.0)[: len(self.state_names)]
+        return Rest(decays, rate, epsilon, 1 - rate * group["weight_decay"])
 
     def follows_step(self, group: Group) -> bool:
         return True
@@ -159,6 +201,10 @@ class Adagrad(Rule):
     def row_action(self) -> Action | None:
         return None if self.decays else Action.ROWWISE_ADAGRAD if self.rowwise else Action.ADAGRAD
 
+    @property
+    def is_elementwise(self) -> bool:
+        return not self.rowwise
+
     def state_shape(self, parameter: Tensor) -> tuple[int, ...]:
         return (len(parameter), 1) if self.rowwise else tuple(parameter.shape)
 
@@ -191,6 +237,11 @@ class RMSprop(Rule):
     @property
     def state_names(self) -> tuple[str, ...]:
         return ("square_avg", *(["momentum_buffer"] if self.momentum else []), *(["grad_avg"] if self.centered else []))
+
+    def rest(self, group: Group) -> Rest | None:
+        alpha, momentum = group["alpha"], group["momentum"]
+        decays = (_float32(alpha), *[_float32(momentum)] * self.momentum, *[1 - _float32(1 - alpha)] * self.centered)
+        return Rest(decays, group["lr"], group["eps"]) if max(alpha, momentum) < 1 and group["eps"] > 0 else None
 
     def coefficients(self, group: Group, step: float) -> tuple[float, ...]:
         alpha = group["alpha"]

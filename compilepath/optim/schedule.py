@@ -49,6 +49,10 @@ class Schedule:
         self.follows_step = any(s.rule.follows_step(self._plain[id(s.owner.group)]) for s in self._one_per_group)
         return all(slot.owner.rule() == slot.rule for slot in self._one_per_group)
 
+    def group_of(self, slot: Slot) -> Group:
+        """Its hyperparameters for the coming step, as plain numbers."""
+        return self._plain[id(slot.owner.group)]
+
     def coefficients(self, uncounted: int = 0) -> list[float]:
         """For the coming step, slot after slot, if the last `uncounted` steps did not happen.
 
@@ -59,13 +63,13 @@ class Schedule:
         return self._compute(uncounted) if uncounted and self.follows_step else self._coefficients
 
     def _compute(self, uncounted: int) -> list[float]:
-        known: dict[tuple[int, float], tuple[float, ...]] = {}
+        known: dict[tuple[int, float, bool], tuple[float, ...]] = {}
         numbers: list[float] = []
         for slot in self.slots:
             taken = self._count(slot.state["step"]) - uncounted if slot.rule.counts_steps else float(not slot.fresh)
-            key = (id(slot.owner.group), taken + 1)
+            key = (id(slot.owner.group), taken + 1, self._by_row and not slot.swept)
             if key not in known:
-                compute = slot.rule.row_coefficients if self._by_row else slot.rule.coefficients
+                compute = slot.rule.row_coefficients if key[2] else slot.rule.coefficients
                 known[key] = compute(self._plain[key[0]], key[1])
             numbers += known[key]
         return numbers

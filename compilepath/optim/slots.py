@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from compilepath._compat import modules
+from compilepath._compat.tripwire import memory_of
 from compilepath.errors import OptimizerStateError
 from compilepath.guard import Guard
 from compilepath.optim.rules import RULES, Group, Rule
@@ -53,6 +54,8 @@ class Slot:
     rule: Rule
     state: dict[str, Any]
     fresh: bool
+    swept: bool = False  # a kernel steps the whole table, where others step only the batch's rows
+    may_rest: bool = False  # and can skip the rows that no longer move
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -136,7 +139,8 @@ def _groups(optimizer: Optimizer, guard: Guard) -> list[Group]:
     return groups
 
 
-def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard) -> Slot:
+def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard, may_rest: bool = False) -> Slot:
+    """Unless its rows `may_rest`, checking the guard brings state that has been resting up to date."""
     name = type(owner.optimizer).__name__
     if type(parameter) not in (Tensor, torch.nn.Parameter, *VIEWS) or not parameter.is_floating_point():
         raise NeedsEager(f"a parameter is a {type(parameter).__name__} of {parameter.dtype}")
@@ -152,7 +156,10 @@ def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard) -> Slot
         tensor = guard.item(state, key) if index else state[key]
         if tensor is None or tensor.layout != torch.strided:
             raise NeedsEager(f"{name} holds no dense {key!r} for a parameter")
-        guard.memory(tensor)
+        if may_rest:
+            guard.value(memory_of, tensor)
+        else:
+            guard.memory(tensor)
         found, needed = (tensor.device, tuple(tensor.shape)), (parameter.device, rule.state_shape(parameter))
         if found != needed:
             raise OptimizerStateError(

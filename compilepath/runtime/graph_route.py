@@ -31,11 +31,17 @@ class _Backoff(NamedTuple):
 class StepBackend:
     """Adds the backward pass and the updates to the forward graph that Dynamo captured."""
 
+    holds_backward = True
+
     def __init__(self, training: Training) -> None:
         self._training, self.compilepath_kernels = training, training.settings.kernels
 
     def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return raising_when_run(lambda: with_rewrites(forward, inputs, self._training.settings, self._compile))
+        settings, takes_penalties = (
+            self._training.settings,
+            self.holds_backward and self._training.accumulation.steps == 1,
+        )
+        return raising_when_run(lambda: with_rewrites(forward, inputs, settings, self._compile, takes_penalties))
 
     def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         gradients = trace_gradients(forward, inputs, 1 / self._training.accumulation.steps)

@@ -30,6 +30,7 @@ class LateRefusal(Refusal):
 
 
 class _ForwardPassBackend(StepBackend):
+    holds_backward = False
     latest: tuple[ForwardPass, Callable[[fx.GraphModule], Backward]]
 
     def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from compilepath.optim.built_in import BuiltInUpdate
 from compilepath.optim.hooks import ParameterHooks
 from compilepath.optim.planner import SHARED_MEMORY, Decision, Method, UpdatePlan
 from compilepath.optim.schedule import Schedule, Upload
+from compilepath.optim.sweeps import Penalties
 from compilepath.runtime.cuda_graphs import outside
 from compilepath.runtime.training import Training
 
@@ -25,10 +26,16 @@ class Updater:
     """In-backward optimizers are "immediate". The others are "deferred": they wait for clipping and accumulation."""
 
     def __init__(
-        self, plan: UpdatePlan, called: list[TableSet], inputs: Sequence[Any], training: Training, hooks: Hooks
+        self,
+        plan: UpdatePlan,
+        called: list[TableSet],
+        penalised: list[Tensor],
+        inputs: Sequence[Any],
+        training: Training,
+        hooks: Hooks,
     ) -> None:
         self.plan, self.handle = plan, new_handle(self)
-        self._called, self._training = called, training
+        self._called, self._penalised, self._training = called, penalised, training
         self._lookups = [(at, each, each.tables) for at, each in enumerate(map(owner_if_handle, inputs)) if each]
         self._built_in = [each.own_update for each in called if isinstance(each.own_update, BuiltInUpdate)]
 
@@ -142,17 +149,25 @@ class Updater:
 
     # The graph calls the rest, through the operators in `optim.ops`.
 
-    def dense_gradients(self, calls: list[Call]) -> list[Tensor]:
-        return rows.dense_gradients({id(table): table for table in self._dense_tables}, self._called, calls)
+    def dense_gradients(self, calls: list[Call], factors: Tensor | None) -> list[Tensor]:
+        grads = rows.dense_gradients({id(table): table for table in self._dense_tables}, self._called, calls)
+        if penalties := self._penalties(factors):
+            for grad, table, factor in zip(grads, self._dense_tables, penalties.of(self._dense_tables)):
+                if any(table is each for each in self._penalised):
+                    grad.addcmul_(table.detach(), factor)
+        return grads
+
+    def _penalties(self, factors: Tensor | None) -> Penalties | None:
+        return None if factors is None else Penalties(self._penalised, factors)
 
     def run_hooks(self, grads: list[Tensor]) -> list[Tensor]:
         return self._hooked.run(grads)
 
     # What an accumulation window holds differs from batch to batch, so that work stays outside a recording.
 
-    def squared_norm(self, calls: list[Call]) -> Tensor:
+    def squared_norm(self, calls: list[Call], factors: Tensor | None) -> Tensor:
         if self._training.accumulation.steps == 1:
-            return self._deferred.squared_norm(self._called, calls)
+            return self._deferred.squared_norm(self._called, calls, self._penalties(factors))
         total = calls[0].grad.new_zeros(())
         outside(functools.partial(self._add_window_norm, calls, total))
         return total
@@ -162,12 +177,12 @@ class Updater:
         if accumulation.is_last:
             total += self._deferred.squared_norm(accumulation.called + self._called, accumulation.calls + calls)
 
-    def update(self, calls: list[Call], valid: Tensor | None, scale: Tensor | None) -> None:
+    def update(self, calls: list[Call], factors: Tensor | None, valid: Tensor | None, scale: Tensor | None) -> None:
         rows.run_own_updates(self._called, calls, valid)
         if self._immediate.tables:
-            self._immediate.update(self._called, calls, None, valid)
+            self._immediate.update(self._called, calls, None, valid, self._penalties(factors))
         if self._deferred.tables and self._training.accumulation.steps == 1:
-            self._deferred.update(self._called, calls, scale, valid)
+            self._deferred.update(self._called, calls, scale, valid, self._penalties(factors))
         elif self._deferred.tables:
             outside(functools.partial(self._hold_or_update, calls, valid, scale))
 

@@ -35,14 +35,17 @@ def _rewrites_for(settings: Settings) -> list[Callable[[fx.Graph], None]]:
 
 
 def with_rewrites(
-    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler, takes_penalties: bool = False
 ) -> Callable[..., Any]:
-    """Compiles the rewritten graph. The result takes the original's inputs."""
+    """Compiles the rewritten graph. The result takes the original's inputs.
+
+    `takes_penalties` if the graph will itself update the tables, before their weights change in any other way.
+    """
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
             attend_jagged(part.graph, settings.kernels)
-    inputs, swaps = swap_in_handles(graph, inputs, settings.kernels)
+    inputs, swaps = swap_in_handles(graph, inputs, settings.kernels, takes_penalties)
     for part in parts:
         for rewrite in _rewrites_for(settings):
             rewrite(part.graph)

@@ -1,9 +1,7 @@
 """Calls the Triton attention kernels. Nothing here reads a device tensor."""
 
 import functools
-import hashlib
 import itertools
-import linecache
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from compilepath._compat.triton import run_kernel
+from compilepath._compat.triton import module_from_source, run_kernel
 from compilepath.dense.attention import triton_source
 from compilepath.dense.attention.call import Call
 from compilepath.dense.attention.program import read
@@ -46,11 +44,7 @@ def _kernels(text: str, given_count: int, key_dim: int, value_dim: int, precisio
     }
     source = triton_source.source(read(text), given_count, constants)
     code_log.debug("Triton attention:\n%s", source)
-    name = f"compilepath_attention_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
-    kernels = {"__name__": name}
-    exec(compile(source, name, "exec"), kernels)
-    return kernels
+    return module_from_source(source)
 
 
 def _launch(name: str, call: Call, *rest: Any, **constants: Any) -> None:

@@ -34,3 +34,8 @@ class Kernels(Protocol):
 
         `entries` are from `squared_norm` of the same targets and calls, and point into the calls' gradients.
         """
+
+    def sweep(
+        self, targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: Any = None
+    ) -> None:
+        """As `merge`, for targets with a `Sweep`. `penalties` has the share of each one's weights in its gradient."""

@@ -15,6 +15,7 @@ from compilepath.embedding.launch.aten_check import between, positions
 from compilepath.embedding.launch.aten_check import check as check
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Targets, TargetTable, UpdateArgs
+from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action
 
 LANGUAGE = "aten"
@@ -142,7 +143,7 @@ def squared_norm(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> t
 
 def merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: object = None) -> None:
     for table, numbers, ids, grads, real in _merged(targets, calls, step):
-        (_, action, destination, state), (_, rows, dim, offset, _) = table.target, table.table
+        (_, action, destination, state, _), (_, rows, dim, offset, _) = table.target, table.table
         state_dim = 1 if action == Action.ROWWISE_ADAGRAD else dim
         tensors = [_rows(destination, offset, rows, dim)]
         tensors += [_rows(each, table.state_offset, rows, state_dim) for each in state]
@@ -165,3 +166,22 @@ def _apply(action: Action, grad: Tensor, numbers: Tensor, weight: Tensor, *state
         return weight - rate * (mean / (square.sqrt() + epsilon)), mean, square
     total = state[0] + (grad * grad if action == Action.ADAGRAD else (grad * grad).mean(1, keepdim=True))
     return weight - rate * (grad / (total.sqrt() + epsilon)), total
+
+
+def sweep(
+    targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: object = None
+) -> None:
+    merged = {each.table.target_index: each for each in _merged(targets, calls, transfers.keep(targets.as_summed))}
+    for (_, _, destination, state, how), index, *_ in targets.tables:
+        assert how is not None
+        tensors = [each.data for each in (destination, *state)]
+        weight, *olds = (each.float() for each in tensors)
+        grad = torch.zeros_like(weight)
+        if rows := merged.get(index):
+            grad = _sum_into(len(grad), rows.ids, rows.grads, rows.real)[:-1]
+        if penalties is not None:
+            grad = torch.where(penalties[index] != 0, grad + penalties[index] * weight, grad)
+        numbers = list(step.coefficients[how.first_coefficient :][: how.formula.coefficients])
+        news = how.formula.apply(weight, grad if step.scale is None else grad * step.scale, olds, numbers)
+        for tensor, new in zip(tensors, news):
+            tensor.copy_(new if step.valid is None else torch.where(step.valid, new, tensor))

@@ -11,14 +11,16 @@ from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_contents
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Targets, UpdateArgs
+from compilepath.embedding.targets import Target, TargetGroup, Targets, UpdateArgs
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, plain_kernel, run
-from compilepath.kernels.variant import Action, Variant
+from compilepath.kernels.formula import MAX_STATES, Formula
+from compilepath.kernels.variant import Action, Pooling, Variant
 
 LANGUAGE = "cpp"
 
+LINE = 16  # the elements that a sweep steps together, and that come to rest together
 _BAD_BATCH = 1
 _ENTRY_POINTS = {
     Action.POOL: ("forward.cpp", "pool", 4),
@@ -30,6 +32,19 @@ _ENTRY_POINTS = {
 def _kernel(variant: Variant) -> Callable[..., int]:
     template, name, arguments = _ENTRY_POINTS.get(variant.action, ("backward.cpp", "merge", 8))
     return build.entry_point(build.load(build.render(("rows.h", template), variant.constants())), name, arguments)
+
+
+@functools.cache
+def _sweep_kernel(name: str, arguments: int, formula: Formula, table_type: torch.dtype) -> Callable[..., int]:
+    assignments, (weight, *state) = formula.source("state[{}]", "coefficients[{}]")
+    statements = [f"const auto {variable} = {expression};" for variable, expression in assignments]
+    statements += [*(f"state[{index}] = {variable};" for index, variable in enumerate(state)), f"return {weight};"]
+    constants: dict[str, int | str] = {
+        **Variant(Action.COLLECT, table_type, LINE, Pooling.SUM, torch.int64, False, False).constants(),
+        **{"FORMULA": " ".join(statements), "COEFFICIENTS": formula.coefficients},
+        **{"STATES": formula.states, "MAX_STATES": MAX_STATES},
+    }
+    return build.entry_point(build.load(build.render(("rows.h", "sweep.cpp"), constants)), name, arguments)
 
 
 def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":
@@ -84,37 +99,65 @@ def weight_gradient(tables: TableSet, call: Call) -> Tensor:
 
 def squared_norm(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> tuple[Tensor, None]:
     total = step.coefficients.new_zeros(())
-    _merge(targets, calls, step, total)
+    for launch in _merge_launches(targets, calls, step, Action.SQUARED_NORM):
+        launch(total.data_ptr())
     return total, None
 
 
 def merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: None = None) -> None:
-    _merge(targets, calls, step, None)
+    for launch in _merge_launches(targets, calls, step):
+        launch(0)
 
 
-def _merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, norm: Tensor | None) -> None:
-    """Given `norm`, it only adds to that."""
-    if not targets.groups:
-        return
-    coefficients, scale, _ = step  # a bad batch has already raised
-    calls = _same_id_type(calls)
-    described = _describe(calls)
+def sweep(
+    targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: None = None
+) -> None:
+    kernels = [_sweep_kernel("sweep", 7, targets.formula_of(group), group.table_type) for group in targets.groups]
+    for group, collect, kernel in zip(targets.groups, _merge_launches(targets, calls, targets.as_summed), kernels):
+        tables, count = _rows_for(group, targets.sweep_descriptor)
+        collected = array("q", [0, 0, 0]) * count  # as `Collected` in rows.h
+        collect(collected.buffer_info()[0])
+        run(
+            kernel, tables, count, collected.buffer_info()[0], *map(address, (step.coefficients, step.scale, penalties))
+        )
+
+
+def catch_up(targets: Sequence[Target], formula: Formula) -> None:
+    """Brings the state of lines that sweeps have skipped up to date."""
+    tables = array("q", [field for target in targets for field in target.sweep_fields()])
+    run(_sweep_kernel("catch_up", 3, formula, torch.float32), tables.buffer_info()[0], len(targets))
+
+
+def _merge_launches(
+    targets: Targets, calls: Sequence[Call], step: UpdateArgs, action: Action | None = None
+) -> list[Callable[[int], None]]:
+    """One for each group, which takes the kernel's `out`. `action` replaces the groups' own.
+
+    All are built here, so that a failed build leaves no table half trained.
+    """
+    same_type = _same_id_type(calls)
+    described = _describe(same_type)
     weighted = any(call.bags.weights is not None for call in calls)
     variable = any(call.bags.inverse is not None for call in calls)
-    kind = (calls[0].bags.ids.dtype, weighted, variable)
-    # All are built first, so that a failed build leaves no table half trained.
-    kernels = [
-        _kernel(Variant(action if norm is None else Action.SQUARED_NORM, table_type, dim, pooling, *kind))
-        for action, table_type, dim, pooling, _ in targets.groups
-    ]
-    tables, uses = targets.table_descriptor, targets.use_descriptor
-    for kernel, group in zip(kernels, targets.groups):
-        first, end = group.tables.start, group.tables.stop
-        run(
-            kernel,
-            *(described.buffer_info()[0], tables.data_ptr() + first * tables.stride(0) * tables.itemsize, end - first),
-            *(uses.data_ptr(), coefficients.data_ptr(), address(scale), address(norm)),
-        )
+
+    def launcher(group: TargetGroup) -> Callable[[int], None]:
+        kind = (same_type[0].bags.ids.dtype, weighted, variable)
+        kernel = _kernel(Variant(action or group.action, group.table_type, group.dim, group.pooling, *kind))
+
+        def launch(out: int, calls: Sequence[Call] = same_type) -> None:  # which must outlive it
+            tables = _rows_for(group, targets.table_descriptor)
+            others = map(address, (targets.use_descriptor, step.coefficients, step.scale))  # a bad batch has raised
+            run(kernel, described.buffer_info()[0], *tables, *others, out)
+
+        return launch
+
+    return list(map(launcher, targets.groups))
+
+
+def _rows_for(group: TargetGroup, descriptor: Tensor) -> tuple[int, int]:
+    """Their address and number."""
+    first, end = group.tables.start, group.tables.stop
+    return descriptor.data_ptr() + first * descriptor.stride(0) * descriptor.itemsize, end - first
 
 
 def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:

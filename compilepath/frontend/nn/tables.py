@@ -70,7 +70,7 @@ def _looks_up(user: fx.Node, weight: fx.Node) -> bool:
     return user.target in _LOOKUPS and arguments_of(user)["weight"] is weight
 
 
-def can_serve(uses: Uses, weight: Tensor) -> bool:
+def can_serve(uses: Uses, weight: Tensor, is_penalised: bool) -> bool:
     """Whether our kernels can stand in for every use of this weight."""
     if not uses or not all(_looks_up(*use) and _is_plain(use[0]) for use in uses):
         return False
@@ -78,7 +78,7 @@ def can_serve(uses: Uses, weight: Tensor) -> bool:
     if all(limit is None for limit, _ in limits):
         return True
     # Under one limit, it does not matter which lookup scales a row first. On a GPU, scaling would need the host.
-    return len(limits) == 1 and weight.is_cpu
+    return len(limits) == 1 and weight.is_cpu and not is_penalised
 
 
 def _is_plain(lookup: fx.Node) -> bool:

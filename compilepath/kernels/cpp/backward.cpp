@@ -93,8 +93,10 @@ INLINE void write_element(Element* to, float value) {
   *to = lanes[0];
 }
 
+constexpr bool UPDATES = ACTION != SQUARED_NORM && ACTION != COLLECT;
+
 INLINE void prefetch_for_update(const Table& table, int64_t id) {
-  if (ACTION == SQUARED_NORM) return;
+  if (!UPDATES) return;
   prefetch_row<1>(table.weights + id * DIM);
   if (ACTION == ROWWISE_ADAGRAD) __builtin_prefetch(table.first_state + id, 1);
   if (ACTION == ADAGRAD || ACTION == SPARSE_ADAM) prefetch_row<1>(table.first_state + id * DIM);
@@ -163,6 +165,7 @@ struct Task {
   const Table* table;
   int64_t ids, bags, part, parts;
   double squared_norm;
+  Collected* collected;
 };
 
 struct Weighted {
@@ -260,9 +263,26 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
     }
     multiply(grad, scale * c.sign);
     round_to_table_type(grad);
+    if (UPDATES) update(table, id, grad, c);
     if (ACTION == SQUARED_NORM) task.squared_norm += dot(grad, grad);
-    else update(table, id, grad, c);
+    if (ACTION == COLLECT) {
+      task.collected->ids[run] = id;
+      store(task.collected->sums + run * DIM, grad);
+    }
   }
+  if (ACTION == COLLECT) task.collected->count = runs;
+  return true;
+}
+
+// The memory is this thread's until its next call.
+static bool make_room_to_collect(Task* tasks, int64_t count, Collected* collected) {
+  static thread_local Scratch<int64_t> id_memory;
+  static thread_local Scratch<float> sum_memory;
+  int64_t rows = 0;
+  for (int64_t t = 0; t < count; ++t) rows += min(tasks[t].ids, tasks[t].table->rows);
+  if (!id_memory.reserve(rows) || !sum_memory.reserve(rows * DIM)) return false;
+  for (int64_t t = 0, first = 0; t < count; first += min(tasks[t].ids, tasks[t].table->rows), ++t)
+    *(tasks[t].collected = collected + t) = {id_memory.data + first, sum_memory.data + first * DIM, 0};
   return true;
 }
 
@@ -273,9 +293,10 @@ static int heaviest_first(const void* a, const void* b) {
   return lighter ? lighter : x.table != y.table ? (x.table < y.table ? -1 : 1) : (int)(x.part - y.part);
 }
 
+// `out` is a sum to add the squared norm to, or a `Collected` for each table.
 EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count, const Use* uses,
-                     const Coefficients* coefficients, const float* scale, float* squared_norm, int64_t threads) {
-  if (ACTION != SQUARED_NORM && ACTION != SPARSE_ADAM && scale && !is_finite(*scale)) {
+                     const Coefficients* coefficients, const float* scale, void* out, int64_t threads) {
+  if (UPDATES && ACTION != SPARSE_ADAM && scale && !is_finite(*scale)) {
     for (int64_t t = 0; t < table_count; ++t) update_every_row(tables[t], coefficients[tables[t].index], *scale);
     return OK;
   }
@@ -284,7 +305,7 @@ EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count
   if (!tasks) return OUT_OF_MEMORY;
   int64_t work = 0;
   for (int64_t t = 0; t < table_count; ++t) {
-    tasks[t] = {tables + t, 0, 0, 0, 1, 0};
+    tasks[t] = {tables + t, 0, 0, 0, 1, 0, nullptr};
     for (const Use* use = uses + tables[t].first_use; use < uses + tables[t].first_use + tables[t].uses; ++use) {
       const Slot& extent = calls[use->call].extents[use->feature];
       tasks[t].ids += calls[use->call].id_count(extent);
@@ -293,10 +314,11 @@ EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count
     work += tasks[t].ids;
   }
   if (work * PIECES < PARALLEL_WORK / 4) threads = 1;
+  if (ACTION == COLLECT && !make_room_to_collect(tasks, table_count, (Collected*)out)) return OUT_OF_MEMORY;
 
-  // A table that outweighs one thread's share is split by row. A norm is not: its sum would depend on the threads.
+  // A table that outweighs one thread's share is split by row, unless its sum or its list would depend on that.
   int64_t task_count = table_count;
-  for (int64_t t = 0; t < table_count && ACTION != SQUARED_NORM; ++t) {
+  for (int64_t t = 0; t < table_count && UPDATES; ++t) {
     const int64_t parts = tasks[t].parts = max(1, (tasks[t].ids * threads + work / 2) / max(work, 1));
     for (int64_t part = 1; part < parts; ++part) (tasks[task_count++] = tasks[t]).part = part;
   }
@@ -312,7 +334,7 @@ EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count
 
   double total = 0;
   for (int64_t t = 0; t < task_count; ++t) total += tasks[t].squared_norm;
-  if (ACTION == SQUARED_NORM) *squared_norm += total;
+  if (ACTION == SQUARED_NORM) *(float*)out += total;
   return enough_memory ? OK : OUT_OF_MEMORY;
 }
 

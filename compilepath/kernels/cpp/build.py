@@ -45,7 +45,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "compilepath"
 
 
-def render(templates: Sequence[str | Path], constants: Mapping[str, int]) -> str:
+def render(templates: Sequence[str | Path], constants: Mapping[str, int | str]) -> str:
     defines = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     return defines + "\n".join((_TEMPLATES / name).read_text() for name in ("common.h", *templates))
 

@@ -1,5 +1,5 @@
 // One table row in vector registers, for the variant's DIM and TABLE_TYPE.
-enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARED_NORM };
+enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARED_NORM, COLLECT };
 #define FLOAT32 0
 #define FLOAT16 1
 #define BFLOAT16 2
@@ -185,4 +185,11 @@ struct Feature {
   int64_t index;
   const Element* table;
   int64_t column, mean, copy;
+};
+
+// The rows of one table that a batch touched, in order, each with its merged gradient.
+struct Collected {
+  int64_t* ids;
+  float* sums;
+  int64_t count;
 };

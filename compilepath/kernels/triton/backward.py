@@ -13,6 +13,7 @@ import triton.language as tl
 from compilepath.kernels.triton.entries import unpack
 from compilepath.kernels.triton.rows import (
     ADAGRAD,
+    COLLECT,
     FLOAT32,
     ROWWISE_ADAGRAD,
     SGD,
@@ -241,7 +242,7 @@ def merge(
     coefficients: tl.tensor,
     scale: tl.tensor,
     valid: tl.tensor,
-    norms: tl.tensor,
+    out: tl.tensor,
     ACTION: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
     DIM: tl.constexpr,
@@ -251,9 +252,9 @@ def merge(
     ROWS: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """Sums each run and updates its row, or writes the sum's squared norm into `norms`."""
-    lanes = tl.arange(0, LANES)[None, :]
-    tile, end = tl.load(runs + tl.load(bounds)) + tl.program_id(0) * ROWS, tl.load(runs + tl.load(bounds + 1))
+    """Sums each run and updates its row, or writes the sum or its squared norm into `out`."""
+    lanes, first = tl.arange(0, LANES)[None, :], tl.load(runs + tl.load(bounds))
+    tile, end = first + tl.program_id(0) * ROWS, tl.load(runs + tl.load(bounds + 1))
     if valid is not None:
         end = tl.where(tl.load(valid), end, 0)
     while tile < end:
@@ -280,7 +281,9 @@ def merge(
             grad *= tl.load(scale)
         grad = tl.where(lanes < DIM, rounded(grad, TABLE_TYPE), 0.0)
         if ACTION == SQUARED_NORM:
-            tl.store(norms + run, row_sums(grad * grad), present)
+            tl.store(out + run, row_sums(grad * grad), present)
+        elif ACTION == COLLECT:
+            tl.store(out + (run - first).to(tl.int64) * DIM + lanes, grad, present & (lanes < DIM))
         else:
             row = tl.load(run_keys + run, present, other=0) - tl.load(table + 7)
             _update(grad, row, table, numbers, present, ACTION, TABLE_TYPE, DIM, ALIGNMENT)

@@ -9,6 +9,7 @@ SGD = tl.constexpr(int(Action.SGD))
 ADAGRAD = tl.constexpr(int(Action.ADAGRAD))
 ROWWISE_ADAGRAD = tl.constexpr(int(Action.ROWWISE_ADAGRAD))
 SQUARED_NORM = tl.constexpr(int(Action.SQUARED_NORM))
+COLLECT = tl.constexpr(int(Action.COLLECT))
 FLOAT32, FLOAT16 = tl.constexpr(0), tl.constexpr(1)
 
 

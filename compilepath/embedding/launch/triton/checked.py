@@ -58,6 +58,19 @@ def merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: la
         aten.merge(targets, calls, step)
 
 
+def sweep(
+    targets: Targets,
+    calls: Sequence[Call],
+    step: UpdateArgs,
+    penalties: Tensor | None,
+    entries: launch.Entries | None = None,
+) -> None:
+    if builds := _builds(backward_variants(targets, calls, step), targets.device):
+        launch.sweep(targets, calls, step, penalties, entries, builds)
+    else:
+        aten.sweep(targets, calls, step, penalties)
+
+
 def _builds(groups: list[list[Variant]], device: torch.device) -> list[Build] | None:
     """One for each group, if all its variants pass."""
     if not all(_passes(variant, device, _check_and_tune) for variants in groups for variant in variants):

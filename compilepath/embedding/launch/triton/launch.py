@@ -23,6 +23,7 @@ from compilepath.kernels import transfers
 from compilepath.kernels.triton import backward, forward
 from compilepath.kernels.triton import check as checking
 from compilepath.kernels.triton import entries as listing
+from compilepath.kernels.triton import sweep as sweeping
 from compilepath.kernels.triton.tiles import Build, untuned
 from compilepath.kernels.variant import TABLE_TYPES, Action, Variant
 
@@ -30,7 +31,7 @@ code_log = logging.getLogger("compilepath.code")
 
 Builds = Sequence[Build] | None
 
-_CHECKED_AT_ONCE, _LISTED_AT_ONCE = 1024, 512
+_CHECKED_AT_ONCE, _LISTED_AT_ONCE, _SWEPT_AT_ONCE = 1024, 512, 512
 _MAX_CHECKERS = 64  # for one feature; each then loops
 _MAX_PROGRAMS = 32768  # likewise, for one launch. It fills the largest GPU more than ten times.
 
@@ -195,14 +196,20 @@ def sorted_entries(targets: Targets, calls: Sequence[Call], builds: Sequence[Bui
 
 def act_on_runs(
     targets: Targets, entries: Entries, step: UpdateArgs, builds: Sequence[Build], norms: Tensor | None
-) -> None:
-    """`norms` gets an element for each run, if that is the builds' action."""
-    first_keys = scratch.plan_of(targets).first_keys
+) -> list[Tensor | None]:
+    """`norms` gets an element for each run, if that is the builds' action. Returns what each group has collected."""
+    first_keys, outs = scratch.plan_of(targets).first_keys, []
     for index, build in enumerate(builds):
         summed = _sum_blocks(entries, index, build, build.variant.table_type)
-        grid = (_parts(min(len(entries.runs) - 1, first_keys[index + 1] - first_keys[index]), build.rows),)
-        _launch(backward.merge, grid, *summed, entries.run_tables, targets.table_descriptor, *step, norms, build=build)
-        del summed  # the next group's sums take its memory
+        runs, collects = (
+            min(len(entries.runs) - 1, first_keys[index + 1] - first_keys[index]),
+            build.variant.action == Action.COLLECT,
+        )
+        outs.append(entries.factors.new_empty((runs + 1, build.variant.dim)) if collects else norms)
+        arguments = (*summed, entries.run_tables, targets.table_descriptor, *step, outs[-1])
+        _launch(backward.merge, (_parts(runs, build.rows),), *arguments, build=build)
+        del summed, arguments  # the next group's sums take its memory
+    return outs
 
 
 def squared_norm(
@@ -223,6 +230,32 @@ def merge(
     if targets.groups:
         builds = builds or _untuned(targets, calls, step)
         act_on_runs(targets, entries or sorted_entries(targets, calls, builds), step, builds, None)
+
+
+def sweep(
+    targets: Targets,
+    calls: Sequence[Call],
+    step: UpdateArgs,
+    penalties: Tensor | None,
+    entries: Entries | None = None,
+    builds: Builds = None,
+) -> None:
+    builds = builds or _untuned(targets, calls, step)
+    entries = entries or sorted_entries(targets, calls, builds)
+    collected = act_on_runs(targets, entries, transfers.keep(targets.as_summed), builds, None)
+    for index, (group, sums) in enumerate(zip(targets.groups, collected)):
+        formula, tables = targets.formula_of(group), transfers.keep(targets.sweep_descriptor)[group.tables]
+        elements = max(each.table.rows for each in targets.tables[group.tables]) * group.dim
+        _launch(
+            sweeping.sweep,
+            (_parts(elements, _SWEPT_AT_ONCE, len(tables)), len(tables)),
+            *(entries.bounds[index:], entries.runs, entries.run_keys, sums, tables, *step, penalties),
+            FORMULA=sweeping.jit_formula(formula),
+            STATES=formula.states,
+            TABLE_TYPE=TABLE_TYPES.index(group.table_type),
+            DIM=group.dim,
+            BLOCK=_SWEPT_AT_ONCE,
+        )
 
 
 def read_tables(tables: TableSet) -> Targets:

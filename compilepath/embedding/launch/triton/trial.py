@@ -17,16 +17,18 @@ from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Target, UpdateArgs, group_targets
+from compilepath.embedding.targets import Sweep, Target, UpdateArgs, group_targets
 from compilepath.kernels import transfers
+from compilepath.kernels.formula import Formula
 from compilepath.kernels.triton.tiles import Build
 from compilepath.kernels.variant import Action, Pooling, Variant
 
 _HOST = torch.device("cpu")
 _KEYS = ("b", "a")
 _READERS = (("a", 0), ("b", 0), ("a", 1))  # a table with two keys, and a key with two tables
-_STATES = {Action.ADAGRAD: 1, Action.ROWWISE_ADAGRAD: 1, Action.SPARSE_ADAM: 2}
+_STATES = {Action.ADAGRAD: 1, Action.ROWWISE_ADAGRAD: 1, Action.SPARSE_ADAM: 2, Action.COLLECT: 1}
 _COEFFICIENTS = (0.5, 0.25, 0.5, 0.25, 1.0, 0.25, 0.5, 0.25, 0.5, -1.0)  # large, so that a wrong update shows
+_SWEEP = Sweep(Formula(lambda weight, grad, state, c: [weight - c[0] * state[0], state[0] * c[1] + grad], 1, 2), 0)
 # Each trial has other numbers. Memory is reused, and a kernel that wrote nothing would find the last one's answer.
 _seeds = itertools.count()
 
@@ -74,7 +76,9 @@ class Scratch:
         self.tables = TableSet(layout, weights, aten)
         state_dim, states = 1 if action == Action.ROWWISE_ADAGRAD else dim, range(_STATES.get(action, 0))
         state = [[self._eighths(rows, state_dim).abs().to(table_type) for _ in states] for _ in weights]
-        self._targets = group_targets([self.tables], [Target(id(t), action, t, own) for t, own in zip(weights, state)])
+        sweep = _SWEEP if action == Action.COLLECT else None
+        targets = [Target(id(weight), action, weight, own, sweep) for weight, own in zip(weights, state)]
+        self._targets = group_targets([self.tables], targets)
         self._contents = [*weights, *(each for own in state for each in own)]
 
         shuffled = torch.randperm(len(_KEYS) * samples, generator=self._generator, device=_HOST)
@@ -119,9 +123,10 @@ class Scratch:
             return [kernels.weight_gradient(self.tables, call, **builds)]
         if action == Action.SQUARED_NORM:
             return [kernels.squared_norm(self._targets, [call], step, **builds)[0]]
-        kernels.merge(self._targets, [call], step, **builds)
+        update = functools.partial(kernels.sweep, penalties=None) if action == Action.COLLECT else kernels.merge
+        update(self._targets, [call], step, **builds)
         if step.valid is not None:
-            kernels.merge(self._targets, [call], step._replace(valid=~step.valid), **builds)
+            update(self._targets, [call], step._replace(valid=~step.valid), **builds)
         return self._contents
 
     def launcher(self, build: Build) -> Callable[[], object]:
