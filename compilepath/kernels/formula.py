@@ -47,6 +47,6 @@ class Formula(NamedTuple):
         assignments = []
         for node in graph.nodes:
             if node not in names:
-                names[node] = node.name
-                assignments.append((node.name, _SPELLINGS[node.target].format(*map(names.get, node.args))))
+                names[node] = f"value_{len(assignments)}"
+                assignments.append((names[node], _SPELLINGS[node.target].format(*map(names.get, node.args))))
         return assignments, [names[result.node] for result in results]
