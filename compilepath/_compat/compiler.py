@@ -1,6 +1,7 @@
 """Tracing to ATen, and Inductor."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import logging
@@ -217,6 +218,14 @@ def readable(source: str) -> str:
     source = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", source)
     source = re.sub(r"\.__closure__\[\d+\]\.cell_contents", "", source)
     return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", source).removeprefix("function.")
+
+
+def take_graph(module: fx.GraphModule) -> None:
+    """Lets a backend remove inputs. Dynamo goes on to read the arguments of its call from the graph that it made."""
+    originals, module.graph = module.graph.find_nodes(op="placeholder"), copy.deepcopy(module.graph)
+    for node, original in zip(module.graph.find_nodes(op="placeholder"), originals):
+        if hasattr(original, "_dynamo_source"):
+            node._dynamo_source = original._dynamo_source
 
 
 def stand_for(placeholder: fx.Node, tensor: Tensor) -> Tensor:

@@ -62,10 +62,10 @@ class Tripwire:
 
 
 def can_wire(tensor: Tensor) -> bool:
-    """Not if a view, an array or another process reaches its memory."""
+    """Not if a view, an array of it or another process reaches its memory."""
     storage = tensor.untyped_storage()  # which is one of its own users
     is_alone = _tensor_users(tensor) == 1 and _storage_users(_storage_address(storage)) == 2
-    return is_alone and type(tensor) is Tensor and storage.resizable() and not storage.is_shared()
+    return is_alone and type(tensor) is Tensor and not storage.is_shared()
 
 
 def memory_of(tensor: Tensor) -> tuple[Any, ...]:

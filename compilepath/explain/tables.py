@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from compilepath.compiler.gradients import looks_up_rows, trainable_inputs
-from compilepath.compiler.nodes import calls_to
+from compilepath.compiler.nodes import arguments_of, calls_to
 from compilepath.compiler.routes import Hooks, refusal_for
 from compilepath.explain.calls import CallTarget
 from compilepath.explain.report import Fallback, TableReport
@@ -39,7 +39,8 @@ class GraphInputs:
                 if not all(looks_up_rows(user, node) for user in node.users):
                     self.read_whole.add(id(value))
         for node in calls_to(graph.graph, sum_of_squares):
-            self.penalised += owner_of(inputs[nodes.index(node.all_input_nodes[0])]).tables.weights
+            tables = owner_of(inputs[nodes.index(node.all_input_nodes[0])]).tables
+            self.penalised.append(tables.weights[arguments_of(node)["table"]])
         self.lookups |= {id(lookup): lookup for lookup in map(owner_if_handle, inputs) if lookup}
 
 

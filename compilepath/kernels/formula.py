@@ -44,7 +44,7 @@ class Formula(NamedTuple):
             [given(state.format(index)) for index in range(self.states)],
             [given(coefficient.format(index)) for index in range(self.coefficients)],
         )
-        assignments = []
+        assignments: list[tuple[str, str]] = []
         for node in graph.nodes:
             if node not in names:
                 names[node] = f"value_{len(assignments)}"

@@ -52,26 +52,26 @@ squared_norm = define(
 
 # Of a whole table, for a penalty in the loss. `site` is as in `pool`.
 sum_of_squares = define(
-    "sum_of_squares(Tensor tables, Device device, int site) -> Tensor",
-    lambda handle, device, site: sweeps.sum_of_squares(owner_of(handle).tables.weights[0]),
-    lambda handle, device, site: torch.empty((), dtype=torch.float32, device=device),
+    "sum_of_squares(Tensor tables, int table, Device device, int site) -> Tensor",
+    lambda handle, table, device, site: sweeps.sum_of_squares(owner_of(handle).tables.weights[table]),
+    lambda handle, table, device, site: torch.empty((), dtype=torch.float32, device=device),
 )
 
 # As `hand_over`: it only names the table, and the factor by which its weights enter its gradient.
 hand_over_penalty = define(
-    "hand_over_penalty(Tensor tables, Tensor factor, int site) -> Tensor",
-    lambda handle, factor, site: torch.zeros_like(handle),
-    lambda handle, factor, site: torch.empty_like(handle),
+    "hand_over_penalty(Tensor tables, int table, Tensor factor, int site) -> Tensor",
+    lambda handle, *_: torch.zeros_like(handle),
+    lambda handle, *_: torch.empty_like(handle),
 )
 
 
 def _save_handle(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    handle, _device, ctx.site = inputs
+    handle, ctx.table, _device, ctx.site = inputs
     ctx.save_for_backward(handle)
 
 
 def _sum_of_squares_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return hand_over_penalty(*ctx.saved_tensors, 2 * grad, ctx.site), None, None
+    return hand_over_penalty(*ctx.saved_tensors, ctx.table, 2 * grad, ctx.site), None, None, None
 
 
 torch.library.register_autograd(sum_of_squares, _sum_of_squares_backward, setup_context=_save_handle)

@@ -47,14 +47,17 @@ def penalties_squared_norm(
 ) -> Tensor:
     """What they add to the squared norm of these tables' gradients: |g + cW|² - |g|² = 2c<g, W> + c²|W|²."""
     total, penalised = penalties.factors.new_zeros(()), set(map(id, penalties.tables))
+    products: dict[int, Tensor] = {}  # by call and column. A lookup is linear, so they add up to <g, W>.
     for table, factor in zip(tables, penalties.of(tables)):
         if id(table) not in penalised:
             continue
         total += factor * factor * sum_of_squares(table)
-        for each, (bags, grad) in zip(called, calls):
-            if id(table) in each.uses:  # such a table is alone in its lookup, whose result is linear in it
-                each.kernels.pool(each, bags, pooled := grad.new_empty(grad.shape))
-                total += 2 * factor * (pooled * grad).sum()
+        for index, (each, (bags, grad)) in enumerate(zip(called, calls)):
+            for _, feature in each.uses.get(id(table), ()):
+                if index not in products:
+                    each.kernels.pool(each, bags, pooled := grad.new_empty(grad.shape))
+                    products[index] = (pooled * grad).sum(0)
+                total += 2 * factor * products[index].narrow(0, feature.column, table.size(1)).sum()
     return total
 
 

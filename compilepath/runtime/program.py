@@ -40,7 +40,7 @@ class Program:
         self._training, self._hooks = training, hooks
         self._differentiated, self._outputs = list(gradients.grads), len(gradients.outputs)
         self._lookups = [(position, arguments_of(node)["features"]) for position, node in gradients.lookups]
-        self._penalties = [position for position, _ in gradients.penalties()]
+        self._penalties = [(position, arguments_of(node)["table"]) for position, node in gradients.penalties()]
         self._draws_random = any(is_random(node.target) for node in gradients.graph.graph.nodes)
         training.pending_checks.settle(wait=True)  # the steps in flight may have counted other parameters
         updater = self._updater = self._plan(inputs)
@@ -108,7 +108,7 @@ class Program:
         training = self._training
         called = [owner_of(inputs[position]).tables.select(features) for position, features in self._lookups]
         differentiated = [inputs[position] for position in self._differentiated]
-        penalised = [owner_of(inputs[position]).tables.weights[0] for position in self._penalties]
+        penalised = [owner_of(inputs[position]).tables.weights[table] for position, table in self._penalties]
         if not set(map(id, penalised)) <= {key for each in called for key in each.uses}:
             refuse(Refusal(Cause.NEEDS_EAGER, "a table is looked up, but only a penalty gives it a gradient", Guard()))
         accesses = accesses_in_graph(called, differentiated, inputs, training.is_replicated, penalised)

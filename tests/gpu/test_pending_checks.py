@@ -21,7 +21,7 @@ def test_late_checks_leave_eagers_state(device, mode, monkeypatch):
     twins = Twins(device, lambda device: Plain(sparse=True).to(device), optimize, mode=mode)
     good = plain_batch(0)
     bad = good._replace(ids=good.ids.index_fill(0, torch.tensor(3), ROWS))
-    twins.refuse(bad, f"step 1: feature 'input' has id {ROWS}")  # the optimizers have no state yet, and get none
+    twins.refuse(bad, f"step 1: feature 'input of .*' has id {ROWS}")  # the optimizers have no state yet, and get none
     twins.train(map(plain_batch, range(3)))
     twins.refuse(bad, "step 5: ")
 
@@ -52,6 +52,6 @@ def test_the_route_for_hooks_masks_a_bad_batch_too(device):
 
     twins, good = Twins(device, build), plain_batch(0)
     twins.train([good])
-    twins.refuse(good._replace(ids=good.ids - ROWS), "step 2: feature 'input' has id -")
+    twins.refuse(good._replace(ids=good.ids - ROWS), "step 2: feature 'input of .*' has id -")
     twins.train([plain_batch(1)], steady=True)
     twins.check()

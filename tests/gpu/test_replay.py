@@ -50,7 +50,7 @@ def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
     twins.train([plain_batch(6, ids) for ids in (9, 300, 20)], steady=True)
     assert graphs == {"recorded": 2, "replayed": 7} and twins.models[0].head.weight._version > version
     good = plain_batch(7)
-    twins.refuse(good._replace(ids=good.ids + ROWS), "step 13: feature 'input' has id")
+    twins.refuse(good._replace(ids=good.ids + ROWS), "step 13: feature 'input of .*' has id")
     twins.train([good])
     twins.check()
 

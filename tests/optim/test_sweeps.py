@@ -78,9 +78,10 @@ def check(pair):
 
 
 def moving_share(pair):
-    table = pair.model.tables[0].weight
-    (rows,) = (each for each in resting._known.values() if each._states[0][0] is pair.optimizer.state[table]["exp_avg"])
-    return sum((word % 2**64).bit_count() for word in rows.records[0][2][:4].tolist()) / 256
+    state = pair.optimizer.state[pair.model.tables[0].weight]["exp_avg"]
+    records = (each for rows in resting._known.values() for each in zip(rows._states, rows.records))
+    (moving,) = (moving for states, (_, _, moving) in records if states[0] is state)
+    return sum((word % 2**64).bit_count() for word in moving[:4].tolist()) / 256
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +109,9 @@ def test_two_thousand_steps_with_a_schedule_clipping_and_a_checkpoint(monkeypatc
     weights, state = torch.load(io.BytesIO(file.getvalue()))
     pair.model.load_state_dict(weights)
     pair.optimizer.load_state_dict(state)
-    check(train(train(pair, range(1000, 1900), absent=True, **options), range(1900, 2000), **options))
+    train(pair, range(1000, 1900), absent=True, **options)
+    assert moving_share(pair) < 0.25
+    check(train(pair, range(1900, 2000), **options))
 
 
 def test_a_rate_that_rises_from_zero_moves_rows_that_had_stopped(without_inductor):
@@ -140,7 +143,7 @@ def test_whatever_reads_the_state_sees_eagers(without_inductor):
     ours, eager = (each.state[model.tables[0].weight]["exp_avg"] for model, each in zip(pair.models, pair.optimizers))
     for name, read in READERS.items():
         train(pair, range(20, 24), absent=True)
-        assert type(ours) is not torch.Tensor
+        assert type(ours) is not torch.Tensor, name
         seen = read(ours)
         assert type(seen) is torch.Tensor and not vars(seen), name
         torch.testing.assert_close(seen, eager, **TIGHT)

@@ -45,19 +45,10 @@ def with_rewrites(
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
             attend_jagged(part.graph, settings.kernels)
-    inputs, swaps = swap_in_handles(graph, inputs, settings.kernels, takes_penalties)
+    swap = swap_in_handles(graph, inputs, settings.kernels, takes_penalties)
     for part in parts:
         for rewrite in _rewrites_for(settings):
             rewrite(part.graph)
         part.recompile()
-    compiled = compiler(graph, inputs)
-    if not swaps:
-        return compiled
-
-    def run(*arguments: Any) -> Any:
-        swapped = list(arguments)
-        for position, handle_of in swaps.items():
-            swapped[position] = handle_of(swapped[position])
-        return compiled(*swapped)
-
-    return run
+    compiled = compiler(graph, swap(inputs))
+    return lambda *arguments: compiled(*swap(arguments))

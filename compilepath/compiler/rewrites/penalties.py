@@ -46,7 +46,7 @@ def penalty_from(user: fx.Node, table: fx.Node) -> Penalty | None:
     return Penalty([*steps, total], factor)
 
 
-def replace_penalty(penalty: Penalty, handle: fx.Node, weight: Tensor, site: int) -> None:
+def replace_penalty(penalty: Penalty, handle: fx.Node, table: int, weight: Tensor, site: int) -> None:
     result = penalty.steps[-1]
     graph, example = result.graph, result.meta["example_value"]
 
@@ -56,7 +56,7 @@ def replace_penalty(penalty: Penalty, handle: fx.Node, weight: Tensor, site: int
         return node
 
     with graph.inserting_before(result):
-        total = call(sum_of_squares, handle, weight.device, site)
+        total = call(sum_of_squares, handle, table, weight.device, site)
         if penalty.is_root:
             total = call(_root, total)
         else:

@@ -53,23 +53,25 @@ def usable_call(grad: Tensor, *bags: Any) -> Call:
 
 
 def _check_bags(handle: Tensor, keys: Tensor, *arguments: Any) -> Checked:
-    ids, lengths, weights, bags_per_key, inverse, samples, _, *counts = arguments
-    tables, order = owner_of(handle).tables, KeyOrder.behind(keys)
+    ids, lengths, weights, bags_per_key, inverse, samples, _, *optional = arguments
+    counts, selection = (*optional, None, None)[:2]
+    tables, order = owner_of(handle).tables.select(selection), KeyOrder.behind(keys)
     check_structure(tables.layout, order, RawBags(ids, lengths, weights, bags_per_key, inverse), tables.device)
     raw = RawBags(usable_ids(ids), usable_ids(lengths), weights, _as_int64(bags_per_key), _as_int64(inverse))
-    return tables.kernels.check(tables, order, raw, samples, counts[0] if counts else None)
+    return tables.kernels.check(tables, order, raw, samples, counts)
 
 
 def _fake_check_bags(handle: Tensor, keys: Tensor, *arguments: Any) -> Checked:
-    ids, lengths, _weights, _bags_per_key, _inverse, _samples, features, *_counts = arguments
+    ids, lengths, _weights, _bags_per_key, _inverse, _samples, features, *_optional = arguments
     offsets, extents = (ids.new_empty(size, dtype=torch.int64) for size in (lengths.numel() + 1, (features, 3)))
     return offsets, extents, ids.new_empty((), dtype=torch.bool)
 
 
-# Returns `Bags.offsets`, `Bags.extents`, and the flag.
+# Returns `Bags.offsets`, `Bags.extents`, and the flag. `selection` is as `features` in `pool`.
 check_bags = define_check(
     "check_bags(Tensor tables, Tensor keys, Tensor ids, Tensor lengths, Tensor? weights, Tensor? bags_per_key, "
-    "Tensor? inverse, SymInt samples, int features, Tensor? counts=None) -> (Tensor, Tensor, Tensor)",
+    "Tensor? inverse, SymInt samples, int features, Tensor? counts=None, int[]? selection=None)"
+    " -> (Tensor, Tensor, Tensor)",
     _check_bags,
     _fake_check_bags,
 )

@@ -21,6 +21,7 @@ struct Table {
 
 constexpr int64_t TASK_LINES = 4096;
 constexpr int LINES_IN_FLIGHT = 16;
+constexpr int STEPS_BETWEEN_TRIES = 8;  // a try costs as much arithmetic as a step
 constexpr float HALF_SPACING = 0x1p-25f;  // a float that gains less than this share of itself stays as it is
 constexpr int STATE_ROOM = max(STATES, 1);
 
@@ -144,6 +145,7 @@ static void step_moving(const Table table, Gradient gradient, int64_t begin, int
 
   const Clock& clock = *table.clock;
   const float shrink = clock.shrink, headroom = clock.headroom;
+  const bool tries_to_rest = ((int64_t)clock.now + begin / TASK_LINES) % STEPS_BETWEEN_TRIES == 0;
   uint16_t moving[TASK_LINES];
   int64_t count = 0;
   for (int64_t word = begin; word < end; word += 64)
@@ -180,13 +182,22 @@ static void step_moving(const Table table, Gradient gradient, int64_t begin, int
       line.store_state();
       table.written[index] = clock.now;
     } else {
-      const bool moves = line.moves(numbers.coefficients, headroom);
+      const bool moves = !tries_to_rest || line.moves(numbers.coefficients, headroom);
       line.step(zeros(), numbers.coefficients);
       if (!moves) table.moving[index / 64] &= ~(1ull << index % 64);
     }
   }
   shrink_up_to(end);
 }
+
+// A moment that decays ends up subnormal, where Intel's CPUs take a hundred times as long. Zero serves as well.
+struct WithoutSubnormals {
+#ifdef __SSE__
+  const unsigned before = __builtin_ia32_stmxcsr();
+  WithoutSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+  ~WithoutSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
 
 // Calls `act(table's position, first line, end)` for every part of every table.
 template <typename Act>
@@ -195,6 +206,7 @@ static void share_out(const Table* tables, int64_t table_count, int64_t threads,
   for (int64_t t = 0; t < table_count; ++t) lines += lines_of(tables[t]);
 #pragma omp parallel num_threads(lines < PARALLEL_WORK ? 1 : threads)
   for (int64_t t = 0; t < table_count; ++t) {
+    const WithoutSubnormals here;
     const int64_t end = lines_of(tables[t]);
 #pragma omp for schedule(dynamic) nowait
     for (int64_t begin = 0; begin < end; begin += TASK_LINES) act(t, begin, min(begin + TASK_LINES, end));
