@@ -128,7 +128,7 @@ READERS = {
     "list": lambda state: torch.stack([state])[0],
     "constructor": lambda state: torch.tensor(state),
     "conversion": lambda state: torch.as_tensor(state, dtype=torch.float64).float(),
-    "numpy": lambda state: torch.from_numpy(state.numpy().copy()),
+    "numpy": lambda state: torch.tensor(state.numpy()),
     "deepcopy": copy.deepcopy,
     "pickle": lambda state: pickle.loads(pickle.dumps(state)),
     "data": lambda state: state.data.clone(),

@@ -143,6 +143,12 @@ INLINE float dot(const Row& a, const Row& b) {
 }
 
 INLINE Floats square_root(Floats v) {
+#ifdef __AVX512F__
+  if constexpr (LANES == 16) {  // compilers would split the loop below in two, and join the halves through memory
+    asm("vsqrtps %0, %0" : "+v"(v));
+    return v;
+  }
+#endif
   float lanes[LANES];
   store_piece(lanes, v);
   _Pragma("omp simd") for (int i = 0; i < LANES; ++i) lanes[i] = __builtin_sqrtf(lanes[i]);
