@@ -1,7 +1,7 @@
 """Times published models beside eager with fused Adam: in `compile_step`, and in a plain loop with `compile`.
 
-    pip install torch-rechub deepctr-torch recbole
-    python benchmarks/published.py [MODEL ...]
+pip install torch-rechub deepctr-torch recbole
+python benchmarks/published.py [MODEL ...]
 """
 
 import argparse
@@ -67,12 +67,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(CASES), help=", ".join(CASES))
     names, ratios = parser.parse_args().models, []
-    print(f"{describe_machine()}\n\n| Model | Eager, ms | `compile_step` | Plain loop | First step, s |\n|---|---|---|---|---|")
+    print(f"{describe_machine()}\n{'':18} eager ms  compile_step  plain loop  first step s")
     for name in names:
         first, eager, stepped, looped = in_new_process(race, name)
         ratios.append((eager / stepped, eager / looped))
-        print(f"| {name} | {eager * 1e3:.0f} | {ratios[-1][0]:.1f}× | {ratios[-1][1]:.1f}× | {first:.0f} |", flush=True)
-    print("| Geometric mean | | {:.1f}× | {:.1f}× | |".format(*map(statistics.geometric_mean, zip(*ratios))))
+        print(f"{name:18} {eager * 1e3:8.0f} {ratios[-1][0]:13.2f} {ratios[-1][1]:11.2f} {first:13.0f}", flush=True)
+    print("{:27} {:13.2f} {:11.2f}".format("geometric mean", *map(statistics.geometric_mean, zip(*ratios))))
 
 
 if __name__ == "__main__":

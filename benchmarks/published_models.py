@@ -51,7 +51,9 @@ def rechub(name: str) -> Case:
     model = {
         "DeepFM": lambda: ranking.DeepFM(fields, fields, mlp),
         "DCN": lambda: ranking.DCN(fields, 3, mlp),
-        "DIN": lambda: ranking.DIN(user + item, sequence("history", "concat"), item, {"dims": [64, 32]}, {"dims": [36]}),
+        "DIN": lambda: ranking.DIN(
+            user + item, sequence("history", "concat"), item, {"dims": [64, 32]}, {"dims": [36]}
+        ),
         "MMOE": lambda: multi_task.MMOE(fields, ["classification"] * 2, 4, {"dims": [64]}, [{"dims": [32]}] * 2),
         "DSSM": lambda: matching.DSSM(user + sequence("history", "mean"), item, mlp, mlp),
         "GRU4Rec": lambda: matching.GRU4Rec(
@@ -119,7 +121,9 @@ def recbole(name: str) -> Case:
     from scipy.sparse import dok_matrix
 
     with open(os.path.join(library.__path__[0], "properties", "model", f"{name}.yaml")) as file:
-        config = {key: float(value) if value in ("1e-05", "1e-12") else value for key, value in yaml.safe_load(file).items()}
+        config = {
+            key: float(value) if value in ("1e-05", "1e-12") else value for key, value in yaml.safe_load(file).items()
+        }
     config |= {"USER_ID_FIELD": "user_id", "ITEM_ID_FIELD": "item_id", "NEG_PREFIX": "neg_", "LABEL_FIELD": "label"}
     config |= {"LIST_SUFFIX": "_list", "ITEM_LIST_LENGTH_FIELD": "length", "MAX_ITEM_LIST_LENGTH": HISTORY}
     config |= {"device": "cpu", "require_pow": False, "loss_type": "BPR"}

@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from compilepath import distributed
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.settings import Settings
+from compilepath.frontend.nn.methods import computes_on_batch, own_methods
 from compilepath.runtime.forward import ForwardBackend
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
@@ -52,6 +53,7 @@ def compile(
     """Compiles a model once for every batch size. Without `model`, it returns a decorator.
 
     A compiled module has the class, parameters, attributes and `state_dict` keys of `model`, which itself stays eager.
+    Its public methods that run its layers on a batch, such as `calculate_loss`, are compiled too.
 
     Args:
         model: A module, a module class, a function or a method.
@@ -105,12 +107,13 @@ def _compile_module(model: nn.Module, settings: Settings, fullgraph: bool, dynam
 
 @dataclass(eq=False)
 class _CompiledMethods:
-    """The two ways into a module. Trainers wrap `forward` and store the wrapper, which `call` then goes through."""
+    """The ways into a module. Trainers wrap `forward` and store the wrapper, which `call` then goes through."""
 
     model: nn.Module
     settings: Settings
     fullgraph: bool
     dynamic: bool | None
+    _others: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     @functools.cached_property
     def call(self) -> Callable[..., Any]:
@@ -119,6 +122,11 @@ class _CompiledMethods:
     @functools.cached_property
     def forward(self) -> Callable[..., Any]:
         return self._compiled(types.MethodType(type(self.model).forward, self.model))
+
+    def method(self, name: str) -> Callable[..., Any]:
+        if name not in self._others:
+            self._others[name] = self._compiled(types.MethodType(getattr(type(self.model), name), self.model))
+        return self._others[name]
 
     @functools.cached_property
     def _sharded(self) -> "distributed.Sharded | None":
@@ -155,7 +163,20 @@ def _twin_class(base: Any) -> type:
         methods = self._compilepath_methods
         return _compile_module, (methods.model, methods.settings, methods.fullgraph, methods.dynamic)
 
+    def other(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            model = eager_module(self)
+            if model is self or torch.compiler.is_compiling():
+                return function(model, *args, **kwargs)
+            if not computes_on_batch(model, function, (args, kwargs)):
+                return function(self, *args, **kwargs)
+            return self._compilepath_methods.method(name)(*args, **kwargs)
+
+        return method
+
     namespace = {
+        **{name: other(name, function) for name, function in own_methods(base).items()},
         "__slots__": ("_compilepath_eager", "_compilepath_methods"),
         "__call__": call,
         "forward": forward,

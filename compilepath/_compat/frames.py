@@ -19,8 +19,9 @@ _is_torchs_own = require("torch._dynamo.trace_rules:check")
 _dynamo_config = require("torch._dynamo:config")
 _dispatch_modes = require("torch:_C._len_torch_dispatch_stack")
 
-# Takes a frame's code, and the function that compiles it and returns Dynamo's outcome. Returns the outcome to use.
-Supervisor = Callable[[CodeType, Callable[[], Any]], Any]
+# Takes a frame's code, its locals, and the function that compiles it and returns Dynamo's outcome.
+# Returns the outcome to use.
+Supervisor = Callable[[CodeType, dict[str, Any], Callable[[], Any]], Any]
 
 
 def supervised(
@@ -52,7 +53,7 @@ class _Callback:
         if _is_torchs_own(frame.f_code):
             return convert(frame, *state)
         with compile_lock:
-            outcome = self._supervisor(frame.f_code, lambda: convert(frame, *state))
+            outcome = self._supervisor(frame.f_code, frame.f_locals, lambda: convert(frame, *state))
         if not has_graph(outcome) and (_dynamo_config.disable or _dispatch_modes()):
             outcome.apply_to_code = False  # or one step under a FLOP counter, say, would leave the frame eager for good
         return outcome

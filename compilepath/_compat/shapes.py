@@ -1,7 +1,7 @@
 """Dynamic shapes, and the Dynamo settings that last for one compilation."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -99,12 +99,16 @@ def keep_constant_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def mark_dynamic(dims: Iterable[tuple[Tensor, int]]) -> list[Tensor]:
     """Returns the tensors to `unmark` afterwards: they are the user's. The user's own marks stand."""
-    marked = []
-    for tensor, dim in dims:
-        if _MARKS[0] not in tensor.__dict__ and _MARKS[1] not in tensor.__dict__:
-            _maybe_mark_dynamic(tensor, dim)
-            marked.append(tensor)
-    return marked
+    unmarked = [(tensor, dim) for tensor, dim in dims if vars(tensor).keys().isdisjoint(_MARKS)]
+    for tensor, dim in unmarked:
+        _maybe_mark_dynamic(tensor, dim)
+    return [tensor for tensor, _ in unmarked]
+
+
+def dynamic_locals(names: Iterable[str]) -> AbstractContextManager[None]:
+    """These integers of the frame that is being compiled become symbols."""
+    sources = [torch.compiler.config.dynamic_sources, *(f"L[{name!r}]" for name in names)]
+    return torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources)))  # type: ignore[attr-defined]
 
 
 def unmark(tensors: Iterable[Tensor]) -> None:

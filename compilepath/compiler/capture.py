@@ -1,5 +1,6 @@
 """Calls a function through Dynamo, with its batch sizes marked dynamic."""
 
+import functools
 import itertools
 import types
 from collections.abc import Callable
@@ -13,11 +14,14 @@ import torch
 from compilepath import frontend
 from compilepath._compat import frames, shapes
 from compilepath._compat.compiler import NOT_ONE_GRAPH
+from compilepath._compat.data_dependent import answering
 from compilepath._compat.stances import compiling_at_once, without_compiling
 from compilepath._compat.tracing import BatchRefusedWhileTracing
+from compilepath._compat.values import ordinary_values
+from compilepath.compiler.assumptions import OtherBranch, assume
 from compilepath.compiler.recompiles import Recompiles
 from compilepath.errors import CompilerFailed, InvalidBatchError, SlowPathWarning, describe_failure, warn_slow
-from compilepath.frontend.inputs import varying_dims
+from compilepath.frontend.inputs import varying_after_break, varying_dims
 
 NO_GRAPH = object()
 
@@ -30,6 +34,7 @@ class _Frames:
     """What Dynamo did to the frames of one call."""
 
     arguments: tuple[Any, ...]
+    unusual: tuple[int, ...]
     compiled: list[types.CodeType] = field(default_factory=list)
     skipped: list[types.CodeType] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -52,7 +57,9 @@ class CompiledFunction:
     ) -> None:
         number = self._number = next(_numbers)
 
-        def entry(*args: Any, **kwargs: Any) -> Any:
+        def entry(branches: str, /, *args: Any, **kwargs: Any) -> Any:
+            if not branches:  # never, but reading it gives each choice of branches its own graph
+                return None
             if not torch.compiler.is_dynamo_compiling() and _only_if_compiled.get() == number:
                 return NO_GRAPH
             return function(*args, **kwargs)
@@ -62,6 +69,7 @@ class CompiledFunction:
         own = types.FunctionType(code, dict(entry.__globals__), code.co_name, None, entry.__closure__)
         self._fullgraph, self._dynamic, self._marks = fullgraph, dynamic, marks and dynamic is not False
         self._recompiles = Recompiles()
+        self._unusual: tuple[int, ...] = ()  # the branches that the last call took; see `assumptions`
         self._compiled = frames.supervised(
             own, backend, fullgraph, dynamic, self._compile_frame, self._recompiles.note_failed_guard
         )
@@ -69,28 +77,42 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._fullgraph:  # after a graph break, a later part might need compiling when the first has run
-            return self._call_or_compile(args, kwargs)
-        output = self.call_if_compiled(*args, **kwargs)
-        if output is not NO_GRAPH:
-            return output
-        with frames.compile_lock:  # Dynamo's count of a whole graph's frames is not safe from other threads
-            return self._call_or_compile(args, kwargs)
+            return self._call_or_compile((), args, kwargs)
+        return self._call_whole(args, kwargs, may_compile=True)
 
     def call_if_compiled(self, /, *args: Any, **kwargs: Any) -> Any:
         """For `fullgraph`. Gives `NO_GRAPH` if none of its graphs fits."""
+        return self._call_whole(args, kwargs, may_compile=False)
+
+    def _call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_compile: bool) -> Any:
+        unusual = self._unusual
+        while True:
+            try:
+                output = self._call_cached(unusual, args, kwargs)
+                if output is NO_GRAPH and may_compile:
+                    with frames.compile_lock:  # Dynamo's count of a whole graph's frames is not safe from other threads
+                        output = self._call_or_compile(unusual, args, kwargs)
+            except OtherBranch as other:
+                unusual = other.after(unusual)
+                continue
+            if output is not NO_GRAPH:
+                self._unusual = unusual
+            return output
+
+    def _call_cached(self, unusual: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = _only_if_compiled.set(self._number)
         try:
-            return self._cached(*args, **kwargs)
+            return self._cached(str(unusual), *args, **kwargs)
         finally:
             _only_if_compiled.reset(token)
 
-    def _call_or_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_or_compile(self, unusual: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frontend.install()
-        call = _Frames((*args, *kwargs.values()))
+        call = _Frames((*args, *kwargs.values()), unusual)
         token = _call.set(call)
         try:
             with compiling_at_once():
-                output = self._compiled(*args, **kwargs)
+                output = self._compiled(str(unusual), *args, **kwargs)
         except BaseException as error:
             self._take_back(call, error)
             if isinstance(error, BatchRefusedWhileTracing):
@@ -111,16 +133,22 @@ class CompiledFunction:
                 for code in call.compiled:
                     frames.forget_graphs(code)
 
-    def _compile_frame(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
-        call = _call.get()
+    def _compile_frame(self, code: types.CodeType, variables: dict[str, Any], convert: Callable[[], Any]) -> Any:
+        call, is_entry = _call.get(), code.co_name == f"entry_{self._number}"
         try:
             with ExitStack() as undo:
                 if self._marks:
-                    undo.callback(shapes.unmark, shapes.mark_dynamic(varying_dims(call.arguments)))
+                    dims = varying_dims(call.arguments)
+                    derived, counts = ([], []) if is_entry else varying_after_break(variables, dims)
+                    undo.callback(shapes.unmark, shapes.mark_dynamic(dims + derived))
+                    undo.enter_context(shapes.dynamic_locals(counts))
                 undo.callback(shapes.keep_zero_and_one_symbolic())
                 undo.callback(shapes.trace_whole_models())
                 if self._dynamic is None:
                     undo.callback(shapes.follow_changing_integers())
+                if self._fullgraph:
+                    undo.enter_context(answering(functools.partial(assume, call.unusual)))
+                undo.enter_context(ordinary_values())
                 outcome = convert()
         except (*NOT_ONE_GRAPH, BatchRefusedWhileTracing):
             raise
@@ -129,7 +157,7 @@ class CompiledFunction:
                 raise cause from None  # the user has made it an error
             if self._fullgraph:
                 raise CompilerFailed(describe_failure(error)) from error
-            name = "the model's call" if code.co_name == f"entry_{self._number}" else f"{code.co_name}()"
+            name = "the model's call" if is_entry else f"{code.co_name}()"
             call.failures.append(f"{name} runs outside a graph, because {describe_failure(error)}.")
             outcome = frames.left_uncompiled()
         (call.compiled if frames.has_graph(outcome) else call.skipped).append(code)

@@ -1,8 +1,9 @@
 """Finds the sizes that vary from batch to batch in a call's arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from compilepath import batches
@@ -21,3 +22,19 @@ def varying_dims(arguments: Sequence[object]) -> Dims:
         elif part.dim() and not isinstance(part, nn.Parameter):
             dims.append((part, 0))
     return dims
+
+
+def varying_after_break(variables: Mapping[str, object], batch: Dims) -> tuple[Dims, list[str]]:
+    """The sizes among a later frame's variables that equal one of the batch's, and the integers that do.
+
+    A tensor's first size also counts if it is a multiple of one, as after flattening.
+    """
+    sizes = {size for tensor, dim in batch if isinstance(size := tensor.size(dim), int) and size > 1}
+    dims = [
+        (tensor, dim)
+        for tensor in batches.find(list(variables.values()), tuple(BATCH_TYPES))
+        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+        for dim, size in enumerate(tensor.shape)
+        if size in sizes or (dim == 0 and any(size % each == 0 for each in sizes))
+    ]
+    return dims, [name for name, value in variables.items() if type(value) is int and value in sizes]

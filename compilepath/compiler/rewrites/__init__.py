@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import fx
 
+from compilepath._compat.compiler import take_graph
+from compilepath.compiler.assumptions import checker_of_assumptions
 from compilepath.compiler.rewrites.attention import attend_jagged
 from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
 from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
@@ -14,6 +16,7 @@ from compilepath.compiler.rewrites.padding import look_up_padded
 from compilepath.compiler.rewrites.plain_tables import swap_in_handles
 from compilepath.compiler.rewrites.slices import join_slices
 from compilepath.compiler.rewrites.small_sizes import guard_small_sizes
+from compilepath.compiler.rewrites.sparse_products import swap_in_matrices
 from compilepath.compiler.settings import Settings
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -41,14 +44,24 @@ def with_rewrites(
 
     `takes_penalties` if the graph will itself update the tables, before their weights change in any other way.
     """
+    check_assumptions = checker_of_assumptions(graph)
+    take_graph(graph)
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
             attend_jagged(part.graph, settings.kernels)
-    swap = swap_in_handles(graph, inputs, settings.kernels, takes_penalties)
+    with_carriers = swap_in_matrices(graph.graph, inputs)
+    inputs = with_carriers(inputs)
+    with_handles = swap_in_handles(graph, inputs, settings.kernels, takes_penalties)
     for part in parts:
         for rewrite in _rewrites_for(settings):
             rewrite(part.graph)
         part.recompile()
-    compiled = compiler(graph, swap(inputs))
-    return lambda *arguments: compiled(*swap(arguments))
+    compiled = compiler(graph, with_handles(inputs))
+
+    def run(*arguments: Any) -> Any:
+        if check_assumptions is not None:
+            check_assumptions(arguments)
+        return compiled(*with_handles(with_carriers(arguments)))
+
+    return run

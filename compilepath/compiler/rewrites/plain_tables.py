@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from compilepath._compat.compiler import source_name, stand_for, take_graph
+from compilepath._compat.compiler import source_name, stand_for
 from compilepath._compat.operators import CHECKPOINT
 from compilepath.compiler.rewrites.joined_lookups import in_groups
 from compilepath.compiler.rewrites.penalties import Penalty, penalty_from, replace_penalty
@@ -34,7 +34,6 @@ def swap_in_handles(
 
     Returns the function that gives the graph's new inputs from its old ones.
     """
-    take_graph(graph)
     by_device: dict[torch.device, list[_Served]] = defaultdict(list)
     for position, (node, weight) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), inputs)):
         is_matrix = isinstance(weight, Tensor) and weight.dim() == 2

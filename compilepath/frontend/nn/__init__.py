@@ -1,1 +1,1 @@
-"""`torch.nn`'s tables."""
+"""`torch.nn`'s tables, recurrent layers and modules' methods."""

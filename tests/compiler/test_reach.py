@@ -1,0 +1,196 @@
+"""Ordinary code that torch's compiler alone would not keep in one graph."""
+
+import numpy as np
+import pytest
+import torch
+from support import Pair, graphs_compiled, slow_warnings, training_state
+from torch import nn
+from torch.nn import functional as F
+
+import compilepath
+
+pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
+
+ROWS, SIZES = 20, (9, 12, 7, 30)
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+
+
+def ids(*shape):
+    return torch.randint(ROWS, shape)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer, carries=False):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(ROWS, 6), layer()
+        self.first = nn.Parameter(torch.randn(1, 1, 5)) if carries else None
+
+    def forward(self, history):
+        first = None if self.first is None else self.first.expand(-1, len(history), -1).contiguous()
+        steps, last = self.layer(self.table(history), first)
+        return steps[:, -1].square().mean() + sum(each.mean() for each in last)
+
+
+LAYERS = {
+    "gru": lambda: Recurrent(lambda: nn.GRU(6, 5, batch_first=True), carries=True),
+    "lstm": lambda: Recurrent(lambda: nn.LSTM(6, 5, 2, batch_first=True, bidirectional=True)),
+    "projected": lambda: Recurrent(lambda: nn.LSTM(6, 5, 2, bias=False, proj_size=3)),
+    "rnn": lambda: Recurrent(lambda: nn.RNN(6, 5, 2, nonlinearity="relu", dropout=1.0)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(("name", "route"), list(zip(LAYERS, ["step", "step", "wrapper", "pipeline"])))
+def test_recurrent_layers_serve_every_size_and_length(name, route):
+    pair = Pair(LAYERS[name], adam, route).train([ids(size, 3 + size % 5) for size in SIZES])
+    compiled = graphs_compiled()
+    pair.train([ids(40, 50)])
+    assert graphs_compiled() == compiled
+
+
+def test_a_recurrent_layer_backward_twice_and_in_torchscript(without_inductor, monkeypatch):
+    model, history = LAYERS["lstm"](), ids(4, 3)
+    monkeypatch.setattr(torch._functorch.config, "donated_buffer", False)
+    loss, parameters = compilepath.compile(model)(history), list(model.layer.parameters())
+    expected = torch.autograd.grad(model(history), parameters)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, parameters, retain_graph=True), expected)
+    steps = torch.randn(4, 3, 6)
+    torch.testing.assert_close(torch.jit.script(model.layer)(steps), model.layer(steps))
+
+
+class Propagated(nn.Module):
+    def __init__(self, layout):
+        super().__init__()
+        self.table, self.values = nn.Embedding(ROWS, 8), torch.rand(60) / 4
+        self.adjacency = torch.sparse_coo_tensor(ids(2, 60), self.values, (ROWS, ROWS), check_invariants=True)
+        self.adjacency = self.adjacency.to_sparse_csr() if layout == "csr" else self.adjacency
+
+    def forward(self, users, items):
+        nodes = self.adjacency.to(users.device) @ torch.sparse.mm(self.adjacency, self.table.weight)
+        return -F.logsigmoid((nodes[users] * nodes[items]).sum(1)).mean()
+
+
+@pytest.mark.parametrize(("layout", "route"), [("coo", "step"), ("csr", "wrapper")])
+def test_a_sparse_matrix_that_is_edited_and_replaced(layout, route):
+    batches = [(ids(size), ids(size)) for size in SIZES]
+    pair = Pair(lambda: Propagated(layout), adam, route).train(batches)
+    for model in pair.models:
+        model.values.mul_(2)
+    pair.train(batches)
+    pair.model.adjacency = pair.reference.adjacency = Propagated(layout).adjacency
+    pair.train(batches)
+    assert graphs_compiled() == 1
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.columns = nn.Embedding(ROWS, 4), (1, 4)
+
+    def forward(self, packed):
+        bounds = np.array(self.columns)
+        return self.table(packed[:, bounds[0] : bounds[1] + 1].long()).square().mean()
+
+
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+def test_numbers_that_pass_through_numpy(route, without_inductor):
+    batches = [ids(size, 7).float() for size in SIZES]
+    pair = Pair(Packed, adam, route).train(batches)
+    assert graphs_compiled() == 1
+    pair.model.columns = pair.reference.columns = (2, 3)
+    pair.train(batches)
+
+
+class Branching(nn.Module):
+    def __init__(self, chooses=lambda rows, marks: marks > 0):
+        super().__init__()
+        self.table, self.norm, self.head = nn.Embedding(ROWS, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)
+        self.chooses = chooses
+
+    def forward(self, users, marks):
+        everyone = self.norm(self.table(users))
+        rows = everyone[self.chooses(everyone, marks)]
+        if rows.size(0) == 1:
+            return rows.sum() * 0.1
+        return self.head(rows).sum() if len(rows) < 4 else rows.square().mean()
+
+
+def marked(size, count):
+    return ids(size), (torch.arange(size) < count).float()
+
+
+@pytest.mark.parametrize("route", ["step", "pipeline"])
+def test_each_branch_on_a_size_gets_a_graph(route):
+    pair = Pair(Branching, adam, route).train([marked(9, count) for count in (1, 6, 2)])
+    compiled = graphs_compiled()
+    pair.train([marked(size, count) for size in SIZES for count in (5, 1, 3, 7)])
+    assert graphs_compiled() == compiled
+
+
+@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+@pytest.mark.parametrize(
+    "chooses", [lambda rows, marks: rows[:, 0] > 0, lambda rows, marks: torch.rand_like(marks) > 0.5]
+)
+def test_a_size_that_may_come_out_differently_twice_is_not_assumed(chooses, without_inductor):
+    pair = Pair(lambda: Branching(chooses), adam)
+    assert "one graph" in slow_warnings(lambda: pair.train([marked(size, 3) for size in SIZES]))[0]
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Embedding(ROWS, 4), nn.Embedding(ROWS, 4)
+
+    def forward(self, history):
+        samples = history.size(0)
+        flat, turned = self.first(history).view(-1, 4), self.first(history).transpose(0, 1)
+        torch._dynamo.graph_break()
+        return (flat.view(samples, 3, 4) * self.second(history)).mean() + turned.square().mean()
+
+
+def test_a_break_costs_no_recompile_and_no_dense_gradient(without_inductor, monkeypatch):
+    monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
+    Pair(Broken, adam, "wrapper").train([ids(size, 3) for size in SIZES])
+    assert graphs_compiled() == 2
+
+
+class Fields(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(ROWS, dim, padding_idx=dim % 2 or None) for dim in (4, 1, 4, 3, 4, 4))
+        self.tables[4].requires_grad_(False)
+
+    def forward(self, packed):
+        rows = [table(packed[:, index].long()) for index, table in enumerate(self.tables)]
+        packed = packed.clone()
+        again = self.tables[0](packed[:, 1].long())
+        packed[:, 1] = 0
+        later = self.tables[2](packed[:, 1].long())
+        rows[3] *= 2
+        return torch.cat([*rows[:5], again.type_as(rows[5]), later], 1).sin().mean(), rows[5]
+
+
+def test_joined_lookups_leave_a_table_outside_the_loss_alone():
+    pair = Pair(Fields, lambda model: torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, weight_decay=0.5))
+    pair.train([ids(size, 6).float() for size in SIZES])
+    before, bad = torch.utils._pytree.tree_map(torch.clone, training_state(pair.model, pair.optimizer)), ids(5, 6)
+    bad[3, 2] = ROWS
+    with pytest.raises(compilepath.InvalidBatchError, match=rf"has id {ROWS}, but its table 'tables.2'"):
+        pair.step(bad.float())
+    torch.testing.assert_close(training_state(pair.model, pair.optimizer), before, rtol=0, atol=0)
+
+
+def test_many_fields_are_one_lookup(without_inductor, monkeypatch):
+    class Many(nn.ModuleList):
+        def forward(self, fields):
+            return sum(table(fields[str(index)]) for index, table in enumerate(self)).square().mean()
+
+    pools, pool = [], compilepath.embedding.launch.cpp.pool
+    monkeypatch.setattr(compilepath.embedding.launch.cpp, "pool", lambda *given: pools.append(pool(*given)))
+    pair = Pair(lambda: Many(nn.Embedding(ROWS, 4) for _ in range(9)), adam, "wrapper")
+    pair.train([{str(index): ids(size) for index in range(9)} for size in SIZES])
+    assert len(pools) == len(SIZES)
