@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_optimizers
@@ -14,6 +15,7 @@ from compilepath.compiler.settings import Settings
 from compilepath.distributed import sharded_model
 from compilepath.interrupts import deferred_interrupts
 from compilepath.runtime.accumulation import Accumulation
+from compilepath.runtime.loss_scaling import LossScaling
 from compilepath.runtime.trainer import Trainer
 from compilepath.runtime.training import Training
 from compilepath.wrapper import eager_module
@@ -26,6 +28,7 @@ def compile_step(
     loss_fn: Callable[..., Any] | None = None,
     max_grad_norm: float | None = None,
     accumulation_steps: int = 1,
+    scaler: GradScaler | None = None,
     kernels: str = "auto",
     mode: str | None = None,
     options: dict[str, Any] | None = None,
@@ -38,6 +41,7 @@ def compile_step(
         loss_fn: `loss_fn(model, *batch)` is called in place of the model.
         max_grad_norm: Clips as `clip_grad_norm_` does, over the parameters of `optimizer`.
         accumulation_steps: `optimizer` steps on every nth call, with the mean of the n gradients.
+        scaler: Scales the loss, and skips every optimizer's step if a gradient overflows.
         kernels: For the tables: "auto", "cpp", "triton" or "fbgemm".
         mode: As in `torch.compile`. "reduce-overhead" replays the step as a CUDA graph.
         options: Inductor's, and `dense_kernels`.
@@ -46,7 +50,10 @@ def compile_step(
         raise ValueError(f"accumulation_steps must be a whole number from 1 up, not {accumulation_steps!r}")
     if max_grad_norm is not None and (math.isnan(max_grad_norm) or max_grad_norm <= 0):
         raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
-    recipe = Recipe(model, listed(optimizer), loss_fn, max_grad_norm, Settings.parse(kernels, mode, options))
+    settings = Settings.parse(kernels, mode, options)
+    recipe = Recipe(model, listed(optimizer), loss_fn, max_grad_norm, settings, scaler=scaler)
+    if scaler is not None and not recipe.optimizers:
+        raise ValueError("scaler needs an optimizer: in-backward optimizers step before anything can be unscaled")
     return Step(recipe, accumulation_steps, recipe.new_trainer(Accumulation(accumulation_steps)))
 
 
@@ -66,11 +73,19 @@ class Recipe(NamedTuple):
     max_grad_norm: float | None
     settings: Settings
     routes: Sequence[Route] = tuple(Route)
+    scaler: GradScaler | None = None
 
     def new_trainer(self, accumulation: Accumulation) -> Trainer:
         model, settings = eager_module(self.model), self.settings
         sharded = sharded_model(model, settings.kernels, settings.replays)
-        training = Training(model, self.optimizers, self.max_grad_norm, accumulation, settings, sharded)
+        scaling = None
+        if self.scaler is not None and self.scaler.is_enabled():
+            if sharded is not None:
+                raise NotImplementedError(
+                    "a scaler would scale the updates of sharded tables. Use bfloat16 without one."
+                )
+            scaling = LossScaling(self.scaler, self.optimizers[0].param_groups[0]["params"][0].device)
+        training = Training(model, self.optimizers, self.max_grad_norm, accumulation, settings, sharded, scaling)
         return Trainer(training, self.loss_fn, self.routes)
 
 
@@ -91,6 +106,11 @@ class Step:
             if self._trainer is None:
                 self._trainer = self._recipe.new_trainer(Accumulation(self._accumulation_steps))
             return self._trainer.finish(self._trainer.start(args, kwargs), args, kwargs)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """With `max_grad_norm` or `scaler`: the gradients' norm at the optimizers' last step, before clipping."""
+        return None if self._trainer is None else self._trainer.training.accumulation.grad_norm
 
     def check(self) -> None:
         """Waits for the device, and raises `InvalidBatchError` if a batch that it has not yet reported was bad."""

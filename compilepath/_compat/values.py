@@ -68,6 +68,9 @@ def _is_refused_as_sparse(tensor: Any) -> bool:
         )
     if caller.f_code.co_name == "handle_traced_output":
         node = caller.f_locals["proxy"].node
+        if node.op == "placeholder":  # Dynamo makes up its strides, and would then guard on them
+            recorded = caller.f_locals["tx"].output.input_source_to_sizes_strides
+            recorded[caller.f_locals["options"]["source"]]["stride"] = (None, None)
         is_unchanged = node.target == "to" and node.args[0].meta["example_value"] is tensor
         return node.op != "placeholder" and not is_unchanged
     return "getattr" not in caller.f_code.co_name or caller.f_locals.get("name") not in _SAFE_ATTRIBUTES

@@ -18,6 +18,7 @@ from compilepath._compat.data_dependent import answering
 from compilepath._compat.stances import compiling_at_once, without_compiling
 from compilepath._compat.tracing import BatchRefusedWhileTracing
 from compilepath._compat.values import ordinary_values
+from compilepath.compiler import progress
 from compilepath.compiler.assumptions import OtherBranch, assume
 from compilepath.compiler.recompiles import Recompiles
 from compilepath.errors import CompilerFailed, InvalidBatchError, SlowPathWarning, describe_failure, warn_slow
@@ -149,6 +150,7 @@ class CompiledFunction:
                 if self._fullgraph:
                     undo.enter_context(answering(functools.partial(assume, call.unusual)))
                 undo.enter_context(ordinary_values())
+                undo.enter_context(progress.reporting())
                 outcome = convert()
         except (*NOT_ONE_GRAPH, BatchRefusedWhileTracing):
             raise

@@ -45,10 +45,10 @@ def loss_in(output: Any) -> Tensor | None:
     return output
 
 
-def mark_loss(output: Any) -> None:
+def mark_loss(output: Any, factor: Tensor | None = None) -> None:
     """Inside a trace: shows `trace_gradients` what to differentiate."""
     loss = loss_in(output)
-    _loss_marker(torch.zeros(()) if loss is None else loss)
+    _loss_marker(torch.zeros(()) if loss is None else loss if factor is None else loss * factor)
 
 
 class NoLoss(Exception):

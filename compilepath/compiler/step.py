@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat import compiler
+from compilepath.compiler import progress
 from compilepath.compiler.bounds_checks import BoundsCheck, hoist_bounds_checks
 from compilepath.compiler.capacities import NotReplayable, Roles, find_roles
 from compilepath.compiler.gradients import Gradients
@@ -45,6 +46,7 @@ def compile_with_updates(
             obstacle = str(error)
     append_updates(gradients, spec, average, roles)
     added = [*update_inputs, *([roles.new_counts(spec.device)] if roles else [])]
+    progress.now_at("generating and building the step's kernels")
     with torch.no_grad(), compiler.autocast_off():
         run = settings.compile_step(gradients.graph, [*gradients.fakes, *map(compiler.fake_like, added)])
     return CompiledStep(run, bounds_checks, roles, obstacle)

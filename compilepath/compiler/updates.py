@@ -55,6 +55,11 @@ class UpdateSpec(NamedTuple):
     max_grad_norm: float | None
     accumulates: bool
     device: torch.device
+    unscales: bool = False  # the loss was scaled, and an overflow skips the ordinary optimizers
+
+    @property
+    def takes_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.unscales
 
 
 @dataclass
@@ -78,7 +83,8 @@ class _Parameter:
 def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | None, roles: Roles | None) -> None:
     """The graph's new inputs are the updater's handle, coefficients and added inputs, then any true counts for `roles`.
 
-    Its outputs are the model's, then the gradients of tensors that no optimizer has, then any to be ignored.
+    Its outputs are the model's, then the gradients of tensors that no optimizer has, any to be ignored, and last
+    the norm if it `takes_norm`.
     """
     graph = gradients.graph.graph
     graph.erase_node(graph.output_node())
@@ -86,7 +92,7 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
     inputs = _new_inputs(graph, proxy)
     updater, coefficients = next(inputs), next(inputs)
     parameters = [_parameter(update, gradients, spec, inputs, proxy) for update in spec.dense]
-    offset = 1
+    offset = 2
     for each in sorted(parameters, key=lambda each: each.deferred):
         each.offset, offset = offset, offset + each.update.coefficients
 
@@ -120,9 +126,10 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
     for each in parameters:
         if each.total is not None:
             each.grad = each.grad + each.total
-    clips_rows = spec.defers_rows and spec.max_grad_norm is not None
-    scale = _clip(parameters, spec, squared_norm(updater, *calls) if clips_rows else None)
-    writes = _optimizer_writes(parameters, coefficients, is_last, scale)
+    clips_rows, norm, scale = spec.defers_rows and spec.takes_norm, None, None
+    if spec.takes_norm:
+        norm, scale = _clip(parameters, spec, squared_norm(updater, *calls) if clips_rows else None, coefficients)
+    writes = _optimizer_writes(parameters, coefficients, is_last, scale, spec.unscales)
     flags = [proxy(check)[FLAG] for check in calls_to(graph, *CHECKS)]
     valid = functools.reduce(operator.and_, flags) if flags else None
     if calls:
@@ -134,13 +141,13 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
     returned: list[Value] = [aten.clone.default(g) if valid is None else torch.where(valid, g, 0.0) for g in unowned]
     for old, new in writes:
         aten.copy_.default(old, new)
-    graph.output((*gradients.outputs, *(each.node for each in returned), *kept))
+    graph.output((*gradients.outputs, *(each.node for each in returned), *kept, *([] if norm is None else [norm.node])))
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target in CHECKS)
     gradients.graph.recompile()
 
 
 def _only_descends(parameter: _Parameter, spec: UpdateSpec) -> bool:
-    is_altered = parameter.deferred and (spec.max_grad_norm is not None or spec.accumulates)
+    is_altered = parameter.deferred and (spec.takes_norm or spec.accumulates)
     return parameter.update.rule == SGD() and not is_altered
 
 
@@ -203,19 +210,25 @@ def _parameter(
     return parameter
 
 
-def _clip(parameters: list[_Parameter], spec: UpdateSpec, rows_squared: Value | None) -> Value | None:
-    """The factor that `clip_grad_norm_` would apply to the ordinary optimizers' gradients."""
-    if spec.max_grad_norm is None:
-        return None
+def _clip(
+    parameters: list[_Parameter], spec: UpdateSpec, rows_squared: Value | None, coefficients: Value
+) -> tuple[Value, Value]:
+    """The norm of the ordinary optimizers' gradients, and the factor that unscales them and clips them.
+
+    Under a scaler, the factor is NaN after an overflow.
+    """
+    unscale = aten.select.int(coefficients, 0, 1)
     grads = [each.widened(each.grad) for each in parameters if each.deferred]
     squares = [torch.sum(grad * grad) for grad in grads] + ([] if rows_squared is None else [rows_squared])
-    if not squares:
-        return None
-    return torch.clamp(spec.max_grad_norm / (torch.sqrt(functools.reduce(operator.add, squares)) + 1e-6), max=1.0)
+    norm = torch.sqrt(functools.reduce(operator.add, squares or [unscale * 0])) * unscale
+    scale = (
+        unscale if spec.max_grad_norm is None else unscale * torch.clamp(spec.max_grad_norm / (norm + 1e-6), max=1.0)
+    )
+    return norm, torch.where(torch.isfinite(norm), scale, torch.nan) if spec.unscales else scale
 
 
 def _optimizer_writes(
-    parameters: list[_Parameter], coefficients: Value, is_last: Value, scale: Value | None
+    parameters: list[_Parameter], coefficients: Value, is_last: Value, scale: Value | None, skips_nan: bool
 ) -> list[tuple[Value, Value]]:
     writes = []
     for each in parameters:
@@ -227,6 +240,8 @@ def _optimizer_writes(
             grad = grad * scale
         olds = [each.value, *each.state]
         news = each.update.rule.apply(each.widened(each.value), grad, list(map(each.widened, each.state)), numbers)
+        if each.deferred and skips_nan:
+            news = [torch.where(torch.isnan(scale), old, new) for new, old in zip(news, olds)]  # type: ignore[arg-type]
         if each.total is not None:
             news = [torch.where(is_last, new, old) for new, old in zip(news, olds)]
             writes.append((each.total, torch.where(is_last, 0.0, each.grad)))

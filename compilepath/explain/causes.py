@@ -11,9 +11,13 @@ from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
 from compilepath.frontend.survey import Finding, Support
 
+_ONLY_AFTER_A_BREAK = r"Tensor\.item|[Dd]ynamic shape operator|[Dd]ata.dependent operator"
 # The first pattern that matches gives the remedy.
 _BREAK_REMEDIES = {
     r"runs its own forward": "Remove that cause, and the module's lookups join the graph.",
+    r"packed or unbatched|PackedSequence|pack_padded": "Run the layer on the padded batch, and gather each last step.",
+    r"[Ss]parse [Tt]ensor": "Build the sparse matrix outside the model, and only pass it to torch.sparse.mm.",
+    r"numpy function|ndarray": "Write this line in torch, or compute it once in __init__.",
     r"[Dd]ata.dependent (branch|assert)|Could not guard on data-dependent": (
         "Compute both sides and choose with torch.where, or use torch.cond; do not branch on a tensor's contents."
     ),
@@ -59,8 +63,8 @@ def unadapted(findings: Sequence[Finding]) -> Iterator[Fallback]:
             yield Fallback(finding.path or "model", finding.reason, _MODULE_REMEDIES[finding.support])
 
 
-def breaks(seen: Sequence[GraphBreak]) -> tuple[Break, ...]:
-    """Each frame above a break meets it again, so only the first report of a line counts."""
+def breaks(seen: Sequence[GraphBreak], is_step: bool = False) -> tuple[Break, ...]:
+    """Each frame above a break meets it again, so only the first report of a line counts. The root one is first."""
     found: dict[object, Break] = {}
     # A break in one of our adapters is met again in the adapter's own frames, which name no line of the model.
     for graph_break in [each for each in seen if innermost(each.stack) or "limit" in each.kind] or seen:
@@ -73,6 +77,8 @@ def breaks(seen: Sequence[GraphBreak]) -> tuple[Break, ...]:
             graph_break.hints[0] if graph_break.hints else "Move this step out of the model, or write it in torch."
         )
         remedy = _choose(_BREAK_REMEDIES, f"{reason} {graph_break.context}") or fallback
+        if is_step and found and re.search(_ONLY_AFTER_A_BREAK, reason):
+            remedy = "Mend the first break. In a step that is one graph, this line is traced."
         found.setdefault(innermost(graph_break.stack) or reason, Break(reason, where, remedy))
     return tuple(found.values())
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -22,14 +23,15 @@ from compilepath.explain import causes, symbols
 from compilepath.explain.calls import CallArgs, CallTarget, copied
 from compilepath.explain.causes import unadapted
 from compilepath.explain.places import locate
-from compilepath.explain.report import Explanation, Fallback, Graph, Recompile
+from compilepath.explain.report import Explanation, Fallback, Graph, Recompile, Timing
 from compilepath.explain.samples import Samples
 from compilepath.explain.tables import GraphInputs, TableReporter
+from compilepath.explain.timing import time_step
 from compilepath.export.replica import unwrap
 from compilepath.kernels.cpp.build import SETUP_WARNINGS
 from compilepath.runtime.forward import compile_or_interpret
 from compilepath.snapshot import restored
-from compilepath.step import listed
+from compilepath.step import compile_step, listed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -41,6 +43,7 @@ def explain(
     *,
     loss_fn: Callable[..., Any] | None = None,
     kernels: str = "auto",
+    timed: bool = False,
 ) -> Explanation:
     """The graphs, breaks, recompiles, symbols and table updates that these batches lead to. Print the result.
 
@@ -52,7 +55,10 @@ def explain(
         optimizer: With one or several the report is for `compile_step`, and otherwise for `compile`.
         loss_fn: As in `compile_step`.
         kernels: As in `compile_step`.
+        timed: Also compiles the step in full and times its parts. That needs `optimizer`, and a copy of the weights.
     """
+    if timed and optimizer is None:
+        raise ValueError("timing a step needs its optimizer; pass [] if every parameter has an in-backward one")
     target, optimizers = CallTarget(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
     calls, backend = target.calls(batches), _RecordingBackend(target, check_choice(kernels), optimizers is not None)
     with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
@@ -76,7 +82,18 @@ def explain(
         tables = tuple(reporter.tables())
         fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *reporter.fallbacks())
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
-    return Explanation(len(calls), tuple(backend.graphs), causes.breaks(events.breaks), recompiles, tables, fallbacks)
+    timings: tuple[Timing, ...] = ()
+    if timed:
+        with restored(target.owner, optimizers), warnings.catch_warnings():
+            warnings.simplefilter("ignore", SlowPathWarning)
+            step = compile_step(target.owner, optimizers, loss_fn=partial(_call, target.function), kernels=kernels)
+            timings = time_step(step, calls)
+    breaks = causes.breaks(events.breaks, optimizers is not None)
+    return Explanation(len(calls), tuple(backend.graphs), breaks, recompiles, tables, fallbacks, timings)
+
+
+def _call(function: Callable[..., Any], model: object, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 @contextmanager

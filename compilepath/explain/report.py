@@ -68,6 +68,12 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class Timing:
+    part: str
+    milliseconds: float  # of each step
+
+
+@dataclass(frozen=True)
 class Explanation:
     batches: int
     graphs: tuple[Graph, ...]
@@ -75,6 +81,7 @@ class Explanation:
     recompiles: tuple[Recompile, ...]
     tables: tuple[TableReport, ...]
     fallbacks: tuple[Fallback, ...]
+    timings: tuple[Timing, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
@@ -87,6 +94,7 @@ class Explanation:
             "Recompiles": [_entry(f"Batch {r.batch}: {r.reason}", r.where, r.remedy) for r in self.recompiles],
             "Fallbacks": list(self._fallbacks()),
             "Tables": list(self._tables()),
+            "Time of a step": list(self._timings()),
             "Graphs": [_graph(number, graph) for number, graph in enumerate(self.graphs[:_MAX_GRAPHS])],
         }
         if len(self.graphs) > _MAX_GRAPHS:
@@ -96,6 +104,11 @@ class Explanation:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+    def _timings(self) -> Iterator[str]:
+        total = sum(each.milliseconds for each in self.timings)
+        for each in self.timings:
+            yield f"{each.milliseconds:8.2f} ms {each.milliseconds / total:4.0%}  {each.part}"
 
     def _fallbacks(self) -> Iterator[str]:
         alike = defaultdict(list)

@@ -21,6 +21,7 @@ from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows, slots
+from compilepath.optim.fused_adam import fuse_adam
 from compilepath.optim.planner import Access, RowPlan, Stage
 
 aten = torch.ops.aten
@@ -211,13 +212,13 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     else:
         for table, grad in others:
             table.grad = grad.data
-    if not by_row:
-        return None
     # torch's own `step` runs on a twin that lacks these tables, and they follow once it has succeeded. So a step that
     # raises has nothing to undo.
     groups = [
         {**group, "params": [p for p in group["params"] if id(p) not in by_row]} for group in optimizer.param_groups
     ]
+    if not fuse_adam(optimizer, groups) and not by_row:
+        return None
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups, **{_ROW_UPDATES: updates})
     return (twin, *args[1:]), kwargs

@@ -16,6 +16,7 @@ class Accumulation:
 
     def __init__(self, steps: int) -> None:
         self.steps, self.done = steps, 0
+        self.grad_norm: Tensor | None = None  # of the last whole window, before clipping
         self.called: list[TableSet] = []
         self.calls: list[Call] = []
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}

@@ -53,10 +53,12 @@ class GraphRoute:
     backend_type = StepBackend
 
     def __init__(self, forward: Callable[..., Any], training: Training) -> None:
+        factor = training.scaling.factor if training.scaling else None
+
         def marked_forward(*args: Any, **kwargs: Any) -> Any:
             require_tracing()
             output = forward(*args, **kwargs)
-            mark_loss(output)
+            mark_loss(output, factor)
             return output
 
         self._forward, self._training = marked_forward, training

@@ -80,7 +80,11 @@ class Program:
             if random_state is not None:
                 torch.set_rng_state(random_state)
             raise
-        updater.commit()
+        accumulation, scaling, overflowed = self._training.accumulation, self._training.scaling, False
+        if updater.spec.takes_norm and accumulation.is_last:
+            accumulation.grad_norm = results[-1]
+            overflowed = scaling is not None and not scaling.update(results[-1])
+        updater.commit(overflowed=overflowed)
         if reports:
             self._training.pending_checks.add(reports, functools.partial(self._take_back, updater))
         if updater.unowned:

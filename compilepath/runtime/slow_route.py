@@ -22,6 +22,9 @@ def finish(training: Training, output: Any, backward: Callable[[], None] | None 
         raise NoLoss
     if not accumulation.done:
         _clear_gradients(training)
+    scaler = training.scaling.scaler if training.scaling else None
+    if backward is None and scaler is not None:
+        loss = scaler.scale(loss)
     slots.hand_over_rates(training.optimizers)
     with autocast_off():
         # Another thread's compiled autograd would take this pass. Autograd's own threads could not share the lock.
@@ -30,12 +33,26 @@ def finish(training: Training, output: Any, backward: Callable[[], None] | None 
         if training.sharded is not None:
             training.sharded.finish_backward()  # every time, as a rank whose step is one graph does
         if accumulation.is_last:
-            if training.max_grad_norm is not None:
-                _clip(_parameters(training), training.max_grad_norm)
-            for optimizer in training.optimizers:
-                optimizer.step()
+            _step(training)
     accumulation.advance()
     return batches.map_tensors(Tensor.detach, output, reach=1)
+
+
+def _step(training: Training) -> None:
+    scaling, max_norm = training.scaling, training.max_grad_norm
+    if scaling is not None or max_norm is not None:
+        grads = [p.grad for p in _parameters(training) if p.grad is not None]
+        unscale = 1.0 if scaling is None else 1 / scaling.factor
+        # As `clip_grad_norm_`, which cannot take the norm of a sparse gradient.
+        norm = nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+        norm = training.accumulation.grad_norm = norm * unscale
+        if scaling is not None and not scaling.update(norm):
+            return
+        scale: Any = unscale if max_norm is None else unscale * torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+        for grad in grads:
+            grad.mul_(scale.to(grad.device))
+    for optimizer in training.optimizers:
+        optimizer.step()
 
 
 def take_over_window(training: Training) -> None:
@@ -54,12 +71,3 @@ def _parameters(training: Training) -> list[Tensor]:
 def _clear_gradients(training: Training) -> None:
     for parameter in _parameters(training):
         parameter.grad = None
-
-
-def _clip(parameters: list[Tensor], max_norm: float) -> None:
-    """As `clip_grad_norm_`, which cannot take the norm of a sparse gradient."""
-    grads = [p.grad for p in parameters if p.grad is not None]
-    norm = nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
-    scale = torch.clamp(max_norm / (norm + 1e-6), max=1.0)
-    for grad in grads:
-        grad.mul_(scale.to(grad.device))

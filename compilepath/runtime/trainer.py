@@ -69,6 +69,8 @@ class Trainer:
         self.training.pending_checks.raise_problem(wait=True)
 
     def train(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.training.scaling is not None:
+            self.training.scaling.refresh()
         quiet = already_warned.set(True)
         try:
             return self._take_fastest_route(args, kwargs)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from compilepath.compiler.settings import Settings
 from compilepath.runtime.accumulation import Accumulation
+from compilepath.runtime.loss_scaling import LossScaling
 from compilepath.runtime.pending_checks import PendingChecks
 from compilepath.runtime.replay import Recorder
 
@@ -62,6 +63,7 @@ class Training:
     accumulation: Accumulation
     settings: Settings
     sharded: ShardedModel | None = None
+    scaling: LossScaling | None = None
     pending_checks: PendingChecks = field(default_factory=PendingChecks)
     recorder: Recorder = field(default_factory=Recorder)
 

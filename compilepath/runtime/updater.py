@@ -49,7 +49,8 @@ class Updater:
         self._stepped = [slot.parameter for slot in (*self._dense_deferred.slots, *self._deferred.slots)]
         accumulates = training.accumulation.steps > 1
         # Then the host must know at once whether the batch was valid.
-        self.awaits_checks = accumulates or any(slot.fresh for each in schedules for slot in each.slots)
+        is_fresh = any(slot.fresh for each in schedules for slot in each.slots)
+        self.awaits_checks = accumulates or is_fresh or training.scaling is not None
 
         dense = [each for each in plan.decisions if each.method is not Method.ROWS]
         self.dense_parameters = [each.access.parameter for each in dense]
@@ -64,7 +65,8 @@ class Updater:
         is_double = any(each.slot and each.access.parameter.dtype == torch.float64 for each in dense)
         self._upload = Upload(torch.float64 if is_double else torch.float32)
         device = next((each.device for each in (*self.dense_parameters, *self._written())), torch.device("cpu"))
-        self.spec = UpdateSpec(updates, bool(self._deferred.tables), training.max_grad_norm, accumulates, device)
+        defers_rows, unscales = bool(self._deferred.tables), training.scaling is not None
+        self.spec = UpdateSpec(updates, defers_rows, training.max_grad_norm, accumulates, device, unscales)
 
     def _add_dense(self, decision: Decision, position: int | None, hooks: Hooks) -> DenseUpdate:
         parameter, is_table, slot = decision.access.parameter, decision.access.looked_up, decision.slot
@@ -122,7 +124,8 @@ class Updater:
     def inputs(self) -> list[Tensor]:
         """Uploads every rule's coefficients, and returns what the graph's updates take.
 
-        The graph's coefficients are: whether deferred updates happen this time, then each dense update's.
+        The graph's coefficients are: whether deferred updates happen this time, what undoes the loss's scale, then
+        each dense update's.
         """
         unknown, bad = self._training.pending_checks.unknown()
         for updater in self._by_row:
@@ -131,14 +134,15 @@ class Updater:
             update.prepare()
         now, later, is_last = self._dense_immediate, self._dense_deferred, self._training.accumulation.is_last
         uncounted = range(unknown + 1 if now.follows_step or later.follows_step else 1)
-        choices = [[is_last, *now.coefficients(each), *later.coefficients(each)] for each in uncounted]
+        unscale = 1 / self._training.scaling.scaler.get_scale() if self._training.scaling else 1.0
+        choices = [[is_last, unscale, *now.coefficients(each), *later.coefficients(each)] for each in uncounted]
         return [self.handle, self._upload.put(choices, bad, self.spec.device), *self._added_inputs]
 
-    def commit(self, by: int = 1) -> None:
+    def commit(self, by: int = 1, overflowed: bool = False) -> None:
         """Counts a step that has succeeded, or with -1, takes one back."""
         accumulation = self._training.accumulation
         parts: list[rows.RowUpdater | Schedule] = [self._immediate, self._dense_immediate]
-        if accumulation.is_last:
+        if accumulation.is_last and not overflowed:
             parts += [self._deferred, self._dense_deferred]
         for part in parts:
             if part.slots:
@@ -181,17 +185,20 @@ class Updater:
         rows.run_own_updates(self._called, calls, valid)
         if self._immediate.tables:
             self._immediate.update(self._called, calls, None, valid, self._penalties(factors))
-        if self._deferred.tables and self._training.accumulation.steps == 1:
+        if self._deferred.tables and self._training.accumulation.steps == 1 and not self.spec.unscales:
             self._deferred.update(self._called, calls, scale, valid, self._penalties(factors))
         elif self._deferred.tables:
-            outside(functools.partial(self._hold_or_update, calls, valid, scale))
+            outside(functools.partial(self._hold_or_update, calls, factors, valid, scale))
 
-    def _hold_or_update(self, calls: list[Call], valid: Tensor | None, scale: Tensor | None) -> None:
+    def _hold_or_update(
+        self, calls: list[Call], factors: Tensor | None, valid: Tensor | None, scale: Tensor | None
+    ) -> None:
         accumulation = self._training.accumulation
-        if accumulation.is_last:
-            self._deferred.update(accumulation.called + self._called, accumulation.calls + calls, scale, valid)
-        else:
+        if not accumulation.is_last:
             accumulation.hold(self._called, calls, self._deferred.tables)
+        elif not (self.spec.unscales and scale is not None and scale.isnan()):
+            called, calls = accumulation.called + self._called, accumulation.calls + calls
+            self._deferred.update(called, calls, scale, valid, self._penalties(factors))
 
 
 def _layouts(tensors: Sequence[Tensor]) -> tuple[TensorLayout, ...]:

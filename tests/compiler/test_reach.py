@@ -51,15 +51,24 @@ def test_recurrent_layers_serve_every_size_and_length(name, route):
     assert graphs_compiled() == compiled
 
 
-def test_a_recurrent_layer_backward_twice_and_in_torchscript(without_inductor, monkeypatch):
+class Steps(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, steps):
+        return self.layer(steps)[0]
+
+
+@torch._functorch.config.patch(donated_buffer=False)
+def test_a_recurrent_layer_backward_twice_and_in_torchscript(without_inductor):
     model, history = LAYERS["lstm"](), ids(4, 3)
-    monkeypatch.setattr(torch._functorch.config, "donated_buffer", False)
     loss, parameters = compilepath.compile(model)(history), list(model.layer.parameters())
     expected = torch.autograd.grad(model(history), parameters)
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(loss, parameters, retain_graph=True), expected)
     steps = torch.randn(4, 3, 6)
-    torch.testing.assert_close(torch.jit.script(model.layer)(steps), model.layer(steps))
+    torch.testing.assert_close(torch.jit.script(Steps(model.layer))(steps), model.layer(steps)[0])
 
 
 class Propagated(nn.Module):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from compilepath._compat.compiler import take_graph
+from compilepath.compiler import progress
 from compilepath.compiler.assumptions import checker_of_assumptions
 from compilepath.compiler.rewrites.attention import attend_jagged
 from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
@@ -57,6 +58,7 @@ def with_rewrites(
         for rewrite in _rewrites_for(settings):
             rewrite(part.graph)
         part.recompile()
+    progress.now_at("tracing the backward pass and generating code")
     compiled = compiler(graph, with_handles(inputs))
 
     def run(*arguments: Any) -> Any:
