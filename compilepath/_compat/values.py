@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
@@ -17,11 +17,15 @@ _builder = require("torch._dynamo.variables:builder")
 _builtins = require("torch._dynamo.variables:builtin")
 _is_sparse = require("torch._dynamo.variables.builder:is_sparse_any")
 _always_static = require("torch._dynamo.variables.builder:tensor_always_has_static_shape")
+_fake_value = require("torch._dynamo.variables.builder:get_fake_value")
+_wrap_tensor = require("torch._dynamo.variables.builder:VariableBuilder.wrap_tensor")
+_AttrSource = require("torch._dynamo.source:AttrSource")
+_install_guard = require("torch._dynamo.guards:install_guard")
+_Guards = require("torch._dynamo.guards:GuardBuilder")
 _Array = require("torch._dynamo.variables.tensor:NumpyNdarrayVariable")
 _call_on_array = require("torch._dynamo.variables.tensor:NumpyNdarrayVariable.call_method")
 _constant = require("torch._dynamo.variables:ConstantVariable.create")
 require("torch._subclasses.fake_tensor:CONSTANT_NUMEL_LIMIT")
-require("torch._dynamo.variables.builder:VariableBuilder.wrap_tensor")
 require("torch._dynamo.variables.builder:handle_traced_output")
 
 _LONGEST_CONSTANT = 64
@@ -37,6 +41,8 @@ def ordinary_values() -> Iterator[None]:
         swapped(_fakes, "CONSTANT_NUMEL_LIMIT", _LONGEST_CONSTANT),
         swapped(_Array, "call_method", _call_folding_items),
         swapped(_builder, "is_sparse_any", _is_refused_as_sparse),
+        swapped(_builder, "get_fake_value", _fake_result),
+        swapped(_builder.VariableBuilder, "wrap_tensor", _wrap_with_guards),
         swapped(_builtins, "is_sparse_any", _is_refused_as_sparse),
         swapped(_builder, "tensor_always_has_static_shape", _has_static_shape),
     ):
@@ -48,6 +54,27 @@ def _call_folding_items(array: Any, translator: Any, name: str, args: Any, kwarg
     if name == "item" and not args and known is not None and known.numel() == 1:
         return _constant(known.item())
     return _call_on_array(array, translator, name, args, kwargs)
+
+
+def _wrap_with_guards(builder: Any, tensor: Tensor) -> Any:
+    """The usual guard on a tensor always fails for a sparse one."""
+    variable = _wrap_tensor(builder, tensor)
+    if _is_sparse(tensor):
+        builder.tx.output.guards.remove_guards_with_source(builder.source)
+        _install_guard(builder.source.make_guard(_Guards.TYPE_MATCH))
+        for name in ("layout", "shape", "dtype", "device", "requires_grad"):
+            _install_guard(_AttrSource(builder.source, name).make_guard(_Guards.EQUALS_MATCH))
+    return variable
+
+
+def _fake_result(node: fx.Node, translator: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.sparse.mm` has no fake kernel."""
+    if node.target in (torch.sparse.mm, torch.spmm) and len(node.all_input_nodes) == len(node.args) == 2:
+        matrix, dense = (each.meta["example_value"] for each in node.all_input_nodes)
+        if _is_sparse(matrix) and not _is_sparse(dense):
+            with translator.fake_mode:
+                return torch.mm(dense.new_empty(matrix.shape), dense)
+    return _fake_value(node, translator, *args, **kwargs)
 
 
 def _has_static_shape(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,9 +95,6 @@ def _is_refused_as_sparse(tensor: Any) -> bool:
         )
     if caller.f_code.co_name == "handle_traced_output":
         node = caller.f_locals["proxy"].node
-        if node.op == "placeholder":  # Dynamo makes up its strides, and would then guard on them
-            recorded = caller.f_locals["tx"].output.input_source_to_sizes_strides
-            recorded[caller.f_locals["options"]["source"]]["stride"] = (None, None)
         is_unchanged = node.target == "to" and node.args[0].meta["example_value"] is tensor
         return node.op != "placeholder" and not is_unchanged
     return "getattr" not in caller.f_code.co_name or caller.f_locals.get("name") not in _SAFE_ATTRIBUTES

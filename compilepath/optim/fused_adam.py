@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from compilepath._compat.modules import step_hooks_of
-from compilepath.guard import Guard
 from compilepath.optim.rules import Group
-from compilepath.optim.slots import has_global_hooks
+from compilepath.optim.slots import has_step_hooks
 
 
 def fuse_adam(optimizer: Optimizer, groups: Sequence[Group]) -> bool:
     """`groups` are copies of its own, for one step. Returns whether any was changed."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return False
-    if any(step_hooks_of(optimizer)) or has_global_hooks(Guard()):  # they may edit the real groups
+    if has_step_hooks(optimizer):  # they may edit the real groups
         return False
     fusable = [group for group in groups if _can_fuse(optimizer, group)]
     for group in fusable:

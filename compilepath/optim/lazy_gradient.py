@@ -23,6 +23,7 @@ from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows, slots
 from compilepath.optim.fused_adam import fuse_adam
 from compilepath.optim.planner import Access, RowPlan, Stage
+from compilepath.optim.rules import RULES
 
 aten = torch.ops.aten
 
@@ -194,11 +195,25 @@ _ROW_UPDATES = "_compilepath_row_updates"
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling() or type(optimizer) in slots.CONTAINERS:
         return None
+    closure = args[1] if len(args) == 2 else kwargs.get("closure")
+    # Lightning's closure holds both passes. These optimizers call it first and once, but after any other hook.
+    if closure is not None and type(optimizer) in RULES and not slots.has_step_hooks(optimizer):
+        with torch.enable_grad():
+            loss = closure()
+        return (_plan_step(optimizer) or args[0],), {"closure": lambda: loss}
+    # Any other closure computes the gradients again.
+    if any(argument is not None for argument in (*args[1:], *kwargs.values())):
+        return None
+    twin = _plan_step(optimizer)
+    return twin and ((twin, *args[1:]), kwargs)
+
+
+def _plan_step(optimizer: Optimizer) -> Optimizer | None:
+    """Gives what torch's own `step` should run on, if not the optimizer itself."""
     lazy: list[tuple[Tensor, Any]] = [
         (p, p.grad) for group in optimizer.param_groups for p in group["params"] if type(p.grad) is LazyGradient
     ]
-    # A closure computes the gradients again.
-    if not lazy or any(argument is not None for argument in (*args[1:], *kwargs.values())):
+    if not lazy:
         return None
     updates = _plan_row_updates(
         optimizer, [(p, g.contents) for p, g in lazy if _is_untouched(g) and g.contents.key == id(p)]
@@ -221,7 +236,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups, **{_ROW_UPDATES: updates})
-    return (twin, *args[1:]), kwargs
+    return twin
 
 
 def _plan_row_updates(optimizer: Optimizer, gradients: list[tuple[Tensor, _Contents]]) -> list[_RowUpdate]:

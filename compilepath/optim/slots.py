@@ -102,6 +102,10 @@ def has_global_hooks(guard: Guard) -> bool:
     )
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return any(modules.step_hooks_of(optimizer)) or has_global_hooks(Guard())
+
+
 def _innermost(optimizers: Iterable[Optimizer], guard: Guard) -> Iterator[Optimizer]:
     for optimizer in optimizers:
         _require_no_hooks(optimizer, guard)

@@ -1,0 +1,69 @@
+"""The tables keep their row updates inside a library's own loop."""
+
+import copy
+import pickle
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import CLOSE, graphs_compiled
+from torch import nn
+
+import compilepath
+
+example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "trainers.py"))
+
+
+@pytest.fixture
+def no_dense_gradient(monkeypatch):
+    monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
+
+
+@pytest.mark.parametrize("library", example["TRAINERS"])
+def test_the_recipes_train_as_eager_does(library, no_dense_gradient):
+    pytest.importorskip(library)
+    model, loader = example["BPR"](), example["random_triples"](1100)
+    reference = copy.deepcopy(model)
+    example["TRAINERS"][library](model, loader)
+    example["TRAINERS"][library](reference, loader, compile=lambda model: model)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-4)
+    assert graphs_compiled() == 1
+
+
+class Library(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(30, 4), nn.Linear(4, 1)
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+    def vectors(self, ids):
+        return self.table(ids)
+
+    def calculate_loss(self, ids):
+        return self.forward(ids).square().mean() + self.vectors(ids + 1).sin().mean()
+
+    def describe(self):
+        return f"{len(self.table.weight)} rows"
+
+    def fit(self, all_ids, closes):
+        optimizer = torch.optim.Adam(self.parameters(), 0.01, eps=1e-3)
+
+        def closure():
+            optimizer.zero_grad()
+            self.calculate_loss(ids).backward()
+
+        for ids in all_ids.split(7):  # noqa: B007
+            optimizer.step(closure) if closes else (closure(), optimizer.step())
+        return optimizer.state_dict()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_models_own_loop_uses_its_compiled_loss(closes, no_dense_gradient, without_inductor):
+    model, ids = Library(), torch.randint(29, (40,))
+    reference, compiled = copy.deepcopy(model), pickle.loads(pickle.dumps(compilepath.compile(model)))
+    torch.testing.assert_close(compiled.fit(ids, closes)["state"], reference.fit(ids, closes)["state"], **CLOSE)
+    torch.testing.assert_close(compiled.state_dict(), reference.state_dict(), **CLOSE)
+    assert compiled.describe() == "30 rows" and graphs_compiled() == 1
