@@ -13,6 +13,7 @@ from compilepath import distributed
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.settings import Settings
 from compilepath.frontend.nn.methods import computes_on_batch, own_methods
+from compilepath.optim.lazy_gradient import watch_optimizers
 from compilepath.runtime.forward import ForwardBackend
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
@@ -64,6 +65,8 @@ def compile(
         options: Inductor's, and `dense_kernels`.
     """
     settings = Settings.parse(kernels, mode, options)
+
+    watch_optimizers()  # now, since the first backward pass may run inside `step`, in a closure
 
     def apply(target: Any) -> Any:
         if isinstance(target, nn.Module):

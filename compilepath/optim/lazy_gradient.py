@@ -151,9 +151,13 @@ def lazy_gradients(tables: Sequence[Tensor], called: Sequence[TableSet], calls: 
     patches.once(
         "Tensor.data", lambda: storageless.install(_give_memory), "a lazy gradient is computed when it is taken"
     )
-    patches.once("Optimizer.step", _hook_optimizers, "tables with a lazy gradient are updated by row")
+    watch_optimizers()
     both = tuple(each.without_parameters for each in called), tuple(calls)
     return [_wrap(_Contents(id(table), table.detach(), *both)) for table in tables]
+
+
+def watch_optimizers() -> None:
+    patches.once("Optimizer.step", _hook_optimizers, "tables with a lazy gradient are updated by row")
 
 
 def _hook_optimizers() -> None:

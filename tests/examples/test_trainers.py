@@ -21,14 +21,17 @@ def no_dense_gradient(monkeypatch):
 
 
 @pytest.mark.parametrize("library", example["TRAINERS"])
-def test_the_recipes_train_as_eager_does(library, no_dense_gradient):
+def test_the_recipes_train_as_eager_does(library, monkeypatch):
     pytest.importorskip(library)
+    made, make = [], compilepath.optim.rows.dense_gradients
+    monkeypatch.setattr(compilepath.optim.rows, "dense_gradients", lambda *given: made.append(1) or make(*given))
     model, loader = example["BPR"](), example["random_triples"](1100)
     reference = copy.deepcopy(model)
     example["TRAINERS"][library](model, loader)
     example["TRAINERS"][library](reference, loader, compile=lambda model: model)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-4)
     assert graphs_compiled() == 1
+    assert len(made) == (2 if library == "lightning" else 0)  # it ends by moving the model, with its last gradients
 
 
 class Library(nn.Module):
