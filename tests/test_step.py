@@ -239,7 +239,7 @@ class SignSGD(optim.SGD):
 @pytest.mark.parametrize(
     ("build", "optimize", "reason"),
     [
-        (Ranker, lambda model: optim.Adamax(model.parameters()), "Adamax"),
+        (Ranker, lambda model: optim.Adafactor(model.parameters()), "Adafactor"),
         (Ranker, lambda model: SignSGD(model.parameters()), "SignSGD"),
         (lambda: in_backward(Ranker(), optim.Adamax), plain_sgd, "Adamax"),
         (lambda: in_backward(Breaking()), plain_sgd, "test_step.py"),

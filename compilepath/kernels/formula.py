@@ -9,13 +9,14 @@ from torch import fx
 
 MAX_STATES = 3
 
-# C++ and Triton spell these alike.
-_SPELLINGS: dict[Any, str] = {
+# With their spelling, which is the same in C++ and Triton.
+OPERATIONS: dict[Any, str] = {
     operator.add: "{} + {}",
     operator.sub: "{} - {}",
     operator.mul: "{} * {}",
     operator.truediv: "{} / {}",
     torch.sqrt: "square_root({})",
+    torch.sign: "sign({})",
     torch.maximum: "maximum({}, {})",
 }
 
@@ -48,5 +49,5 @@ class Formula(NamedTuple):
         for node in graph.nodes:
             if node not in names:
                 names[node] = f"value_{len(assignments)}"
-                assignments.append((names[node], _SPELLINGS[node.target].format(*map(names.get, node.args))))
+                assignments.append((names[node], OPERATIONS[node.target].format(*map(names.get, node.args))))
         return assignments, [names[result.node] for result in results]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from compilepath._compat.modules import attached_hooks
+from compilepath._compat.modules import attached_hooks, attached_optimizers
 from compilepath.embedding.tables import TableSet
 from compilepath.errors import in_bytes, log
 from compilepath.guard import Guard
@@ -94,6 +94,8 @@ class UpdatePlan:
         self.obstacles: list[str] = []  # what only autograd's or the optimizers' own code can do
         self._refused: dict[int, str] = {}
         self._has_step_hooks = slots.has_global_hooks(self.guard)
+        accesses = list(accesses)
+        self._trained = {id(each.parameter) for each in accesses if not attached_optimizers(each.parameter)}
         for optimizer in optimizers:
             self._read(optimizer)
         self.decisions = [self._decide(access) for access in accesses]
@@ -116,7 +118,7 @@ class UpdatePlan:
     def _read(self, optimizer: Optimizer) -> None:
         try:
             self._require_no_step_hooks()
-            slots.read_owners(optimizer, self.guard, self.owners)
+            slots.read_owners(optimizer, self.guard, self.owners, self._trained if self._stage is Stage.GRAPH else None)
         except slots.NeedsEager as obstacle:
             self.obstacles.append(str(obstacle))
             for group in getattr(optimizer, "param_groups", ()):
@@ -154,7 +156,7 @@ class UpdatePlan:
         return bool(self.guard.size(attached_hooks(parameter))) and not self.guard.value(_has_gradient, parameter)
 
     def _choose_method(self, decision: Decision, owner: slots.Owner) -> None:
-        name, rule = type(owner.optimizer).__name__, owner.rule()
+        name, rule = type(owner.optimizer).__name__, owner.rule(decision.access.parameter)
         if rule is None:
             raise slots.NeedsEager(f"{name} has options that do not run in a graph")
         decision.rule, decision.reason = rule, decision.access.needs_gradient

@@ -21,7 +21,8 @@ class Schedule:
     def __init__(self, slots: Sequence[Slot], by_row: bool) -> None:
         self.slots = slots
         self._by_row = by_row
-        self._one_per_group = list({id(slot.owner.group): slot for slot in slots}.values())
+        self._one_per_group = list({id(slot.owner.group): slot for slot in slots if not slot.owner.traced}.values())
+        self.traced = {slot.owner.traced for slot in slots if slot.owner.traced}
         self._groups = [slot.owner.group for slot in self._one_per_group]
         self._seen: list[Group] | None = None
         self._plain: dict[int, Group] = {}
@@ -46,8 +47,9 @@ class Schedule:
         self._plain = {id(group): plain_numbers(group) for group in self._groups}
         # A tensor or a list can change in place, which a comparison with its copy would miss.
         self._seen = None if any(map(_can_change_in_place, self._groups)) else list(map(dict, self._groups))
-        self.follows_step = any(s.rule.follows_step(self._plain[id(s.owner.group)]) for s in self._one_per_group)
-        return all(slot.owner.rule() == slot.rule for slot in self._one_per_group)
+        follows = (slot.rule.follows_step(self.group_of(slot)) for slot in self._one_per_group)
+        self.follows_step = bool(self.traced) or any(follows)
+        return all(slot.owner.rule(slot.parameter) == slot.rule for slot in self._one_per_group)
 
     def group_of(self, slot: Slot) -> Group:
         """Its hyperparameters for the coming step, as plain numbers."""
@@ -66,6 +68,9 @@ class Schedule:
         known: dict[tuple[int, float, bool], tuple[float, ...]] = {}
         numbers: list[float] = []
         for slot in self.slots:
+            if slot.owner.traced:
+                numbers += slot.owner.traced.coefficients[id(slot.parameter)]
+                continue
             taken = self._count(slot.state["step"]) - uncounted if slot.rule.counts_steps else float(not slot.fresh)
             key = (id(slot.owner.group), taken + 1, self._by_row and not slot.swept)
             if key not in known:

@@ -1,6 +1,6 @@
 """Finds which optimizer steps a parameter, by which rule, and where its state is."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from compilepath._compat.tripwire import memory_of
 from compilepath.errors import OptimizerStateError
 from compilepath.guard import Guard
 from compilepath.optim.rules import RULES, Group, Rule
+from compilepath.optim.symbolic import Untraceable
+from compilepath.optim.traced import TracedStep
 
 # Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
 CONTAINERS: dict[type, Callable[[Any], list[Optimizer]]] = {}
@@ -35,8 +37,11 @@ class Owner:
     optimizer: Optimizer
     group: Group
     in_backward: bool
+    traced: TracedStep | None = None  # for an optimizer that has no rule of ours
 
-    def rule(self) -> Rule | None:
+    def rule(self, parameter: Tensor) -> Rule | None:
+        if self.traced is not None:
+            return self.traced.rules[id(parameter)]
         return RULES[type(self.optimizer)](plain_numbers(self.group))
 
     def __str__(self) -> str:
@@ -70,14 +75,27 @@ def plain_numbers(group: Group) -> Group:
     return plain
 
 
-def read_owners(outermost: Optimizer, guard: Guard, owners: dict[int, Owner]) -> None:
-    """Adds to `owners`, by the id of each parameter of this ordinary optimizer."""
+def read_owners(
+    outermost: Optimizer, guard: Guard, owners: dict[int, Owner], trained: Collection[int] | None = None
+) -> None:
+    """Adds to `owners`, by the id of each parameter of this ordinary optimizer.
+
+    Given the ids of the parameters that are `trained`, it traces an optimizer that has no rule.
+    """
     for optimizer in _innermost([outermost], guard):
+        traced, is_wrapper = None, isinstance(optimizer, tuple(CONTAINERS)) or "param_groups" not in vars(optimizer)
+        if trained is None or is_wrapper or not isinstance(optimizer, Optimizer):
+            _require_rule(optimizer)
+        elif type(optimizer) not in RULES:
+            try:
+                traced = TracedStep(optimizer, trained)
+            except Untraceable as cause:
+                raise NeedsEager(f"the step of {type(optimizer).__name__} cannot be traced: {cause}") from None
         for group in _groups(optimizer, guard):
             for parameter in guard.members(guard.item(group, "params")):
                 if id(parameter) in owners:
                     raise NeedsEager("a parameter belongs to two optimizers or groups")
-                owners[id(parameter)] = Owner(optimizer, group, in_backward=False)
+                owners[id(parameter)] = Owner(optimizer, group, in_backward=False, traced=traced)
 
 
 def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:
@@ -92,6 +110,7 @@ def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:
     optimizer = attached[0]
     if type(optimizer) in PLACEHOLDERS:
         PLACEHOLDERS[type(optimizer)](optimizer)
+    _require_rule(optimizer)
     _require_no_hooks(optimizer, guard)
     return Owner(optimizer, _groups(optimizer, guard)[0], in_backward=True)
 
@@ -127,10 +146,13 @@ def hand_over_rates(optimizers: Iterable[Optimizer]) -> None:
                 hand_over_rates(inner(optimizer))
 
 
+def _require_rule(optimizer: Optimizer) -> None:
+    if type(optimizer) not in RULES:
+        raise NeedsEager(f"{type(optimizer).__name__} is not among the optimizers that run in a graph")
+
+
 def _require_no_hooks(optimizer: Optimizer, guard: Guard) -> None:
     name = type(optimizer).__name__
-    if not any(type(optimizer) in known for known in (RULES, CONTAINERS, BUILT_IN)):
-        raise NeedsEager(f"{name} is not among the optimizers that run in a graph")
     guard.item(vars(optimizer), "step")
     if any([guard.size(hooks) for hooks in modules.step_hooks_of(optimizer)]) or modules.has_own_step(optimizer):  # noqa: C419
         raise NeedsEager(f"the {name} optimizer has a step hook")

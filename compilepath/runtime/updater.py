@@ -46,11 +46,12 @@ class Updater:
         )
         schedules = (self._dense_immediate, self._dense_deferred, self._immediate.schedule, self._deferred.schedule)
         self._schedules = [schedule for schedule in schedules if schedule.slots]
+        self._traced = set().union(*(schedule.traced for schedule in schedules))
         self._stepped = [slot.parameter for slot in (*self._dense_deferred.slots, *self._deferred.slots)]
         accumulates = training.accumulation.steps > 1
         # Then the host must know at once whether the batch was valid.
         is_fresh = any(slot.fresh for each in schedules for slot in each.slots)
-        self.awaits_checks = accumulates or is_fresh or training.scaling is not None
+        self.awaits_checks = accumulates or is_fresh or training.scaling is not None or bool(self._traced)
 
         dense = [each for each in plan.decisions if each.method is not Method.ROWS]
         self.dense_parameters = [each.access.parameter for each in dense]
@@ -115,6 +116,7 @@ class Updater:
             and all(inputs[position] is parameter for position, parameter in self._bound)
             and all(id(inputs[each]) not in self.plan.owners for each in self.unowned if isinstance(each, int))
             and self.plan.guard.holds()
+            and all(traced.holds() for traced in self._traced)
             and all(schedule.holds() for schedule in self._schedules)
         )
 
@@ -144,6 +146,8 @@ class Updater:
         parts: list[rows.RowUpdater | Schedule] = [self._immediate, self._dense_immediate]
         if accumulation.is_last and not overflowed:
             parts += [self._deferred, self._dense_deferred]
+            for traced in self._traced:
+                traced.commit()
         for part in parts:
             if part.slots:
                 part.commit(by)

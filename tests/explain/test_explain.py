@@ -149,12 +149,12 @@ def test_subclasses_strangers_and_customised_tables_are_reported():
     padded.embedding_bags["table1"].register_forward_hook(lambda *_: None)
     stranger = MCHManagedCollisionModule(ROWS, torch.device("cpu"), LFU_EvictionPolicy(), 1)
     model = Net(run, doubled=doubled, padded=padded, stranger=stranger, head=nn.Linear(1, 1))
-    report = explain(model, jagged(0), torch.optim.Adadelta(model.parameters()))
+    report = explain(model, jagged(0), torch.optim.Adafactor(model.parameters()))
     reasons = {fallback.subject: fallback.reason for fallback in report.fallbacks}
     assert reasons.keys() == {"doubled", "padded", "stranger", "step"}
     assert "overrides EmbeddingBagCollection.forward" in reasons["doubled"]
     assert "'table1' has a module hook" in reasons["padded"] and "no adapter" in reasons["stranger"]
-    assert "Adadelta" in reasons["step"]
+    assert "Adafactor" in reasons["step"]
     assert [table.kernel for table in report.tables] == ["cpp"] * 3 + ["torch"] * 3
     (only,) = report.breaks
     assert "net.padded(features)" in only.where

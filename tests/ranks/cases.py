@@ -319,9 +319,9 @@ def ranks_may_take_different_routes():
 
 @interpreted
 def other_optimizers_take_the_slow_route_and_stock_still_works():
-    pair = pair_of(small_specs(), "stock", optimize=lambda model: torch.optim.Adadelta(dense_parameters(model)))
+    pair = pair_of(small_specs(), "stock", optimize=lambda model: torch.optim.Adafactor(dense_parameters(model)))
     pair.train(steps(2)).use("step")
-    with pytest.warns(SlowPathWarning, match="Adadelta"):
+    with pytest.warns(SlowPathWarning, match="Adafactor"):
         pair.train(steps())
     pair.use("stock").train(steps())
 

@@ -55,8 +55,8 @@ def test_one_graph_fails_on_a_break_that_only_an_awkward_batch_reaches():
 
 def test_one_graph_fails_on_an_optimizer_that_runs_outside_it():
     model = Net(lambda net, x: net.head(x).sum(), head=nn.Linear(2, 1))
-    with pytest.raises(AssertionError, match=r"(?s)step is not one graph.*Adadelta"):
-        assert_one_graph(model, [torch.ones(4, 2)], torch.optim.Adadelta(model.parameters()))
+    with pytest.raises(AssertionError, match=r"(?s)step is not one graph.*Adafactor"):
+        assert_one_graph(model, [torch.ones(4, 2)], torch.optim.Adafactor(model.parameters()))
 
 
 def test_no_recompiles_excuses_one_sample_but_not_a_branch_on_the_size():

@@ -25,7 +25,14 @@ constexpr int STEPS_BETWEEN_TRIES = 8;  // a try costs as much arithmetic as a s
 constexpr float HALF_SPACING = 0x1p-25f;  // a float that gains less than this share of itself stays as it is
 constexpr int STATE_ROOM = max(STATES, 1);
 
-INLINE Floats maximum(Floats a, Floats b) { return (a > b) | (a != a) ? a : b; }
+INLINE Floats spread(Floats v) { return v; }
+INLINE Floats spread(float number) { return Floats{} + number; }
+template <typename A, typename B>
+INLINE Floats maximum(A first, B second) {
+  const Floats a = spread(first), b = spread(second);
+  return (a > b) | (a != a) ? a : b;
+}
+INLINE Floats sign(Floats v) { return v > 0 ? spread(1) : v < 0 ? spread(-1) : spread(0); }
 INLINE Floats absolute(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 
 INLINE Floats stepped(Floats weight, Floats grad, Floats* state, const float* coefficients) { FORMULA }

@@ -25,6 +25,10 @@ def maximum(a, b):
     return tl.where((a > b) | (a != a), a, b)
 
 @triton.jit
+def sign(values):
+    return tl.where(values > 0, 1.0, tl.where(values < 0, -1.0, 0.0))
+
+@triton.jit
 def stepped(weight, grad, state0, state1, state2, coefficients):
     {assignments}
     return {results}

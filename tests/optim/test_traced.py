@@ -1,0 +1,138 @@
+"""Optimizers that have no rule of ours, and whose own `step` is traced."""
+
+import pytest
+import torch
+from support import Pair, batch, batches, eager_window_step, graphs_compiled, slow_warnings, training_state
+from torch import optim
+from torch.utils._pytree import tree_map
+
+import compilepath
+
+pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
+
+
+class Custom(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for place, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    self.update(parameter, self.state[parameter], group, place)
+
+
+class Lion(Custom):
+    calls = 0
+
+    def update(self, parameter, state, group, place):
+        if not state:
+            state["average"], state["step"] = torch.zeros_like(parameter.data), 0
+        state["step"] += 1
+        self.calls, group["step"] = self.calls + 1, group.get("step", 0) + 1
+        rate = group["lr"] / (place + state["step"] + self.calls / group["step"])
+        parameter.data = parameter.data - rate * torch.sign(0.9 * state["average"] + 0.1 * parameter.grad)
+        state["average"].lerp_(parameter.grad.clamp(-0.1, 0.1), 0.2)
+
+
+class Anchored(Custom):
+    def update(self, parameter, state, group, place):
+        if not state:
+            state["first"] = parameter.detach().clone()
+        parameter -= group["lr"] * (parameter.grad + (parameter - state["first"]) ** 2)
+
+
+class Subclass(optim.AdamW):
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] *= 0.9
+        return super().step(closure)
+
+
+OPTIMIZERS = {
+    "nadam": lambda p: optim.NAdam(p, 0.01, eps=1e-3, weight_decay=0.1, decoupled_weight_decay=True),
+    "radam": lambda p: optim.RAdam(p, 0.01, eps=1e-3, foreach=True),
+    "adamax": lambda p: optim.Adamax(p, 0.01, eps=1e-3, maximize=True),
+    "adadelta": lambda p: optim.Adadelta(p, weight_decay=0.1),
+    "asgd": lambda p: optim.ASGD(p, t0=3),
+    "rprop": optim.Rprop,
+    "lion": Lion,
+    "anchored": Anchored,
+    "subclass": lambda p: Subclass(p, 0.01, eps=1e-3, amsgrad=True),
+}
+
+
+def pair_of(name, route="step", **options):
+    return Pair(optimize=lambda model: OPTIMIZERS[name](model.parameters()), route=route, **options)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_trains_as_eager_under_a_schedule(name, request, monkeypatch):
+    if name not in ("nadam", "rprop"):
+        request.getfixturevalue("without_inductor")
+    if name != "rprop":
+        monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
+    pair = pair_of(name)
+    schedules = [optim.lr_scheduler.ExponentialLR(each, 0.9) for each in pair.optimizers]
+    for number in range(9):
+        pair.train(batches(1, number))
+        for schedule in schedules:
+            schedule.step()
+    assert pair.optimizer.state_dict()["param_groups"] == pair.reference_optimizer.state_dict()["param_groups"]
+    assert graphs_compiled() <= (2 if name in ("radam", "asgd", "anchored") else 1)
+
+
+@pytest.mark.parametrize(("route", "options"), [("pipeline", {}), ("step", {"kernels": "triton"})])
+def test_other_routes(route, options, without_inductor):
+    pair_of("lion", route, **options).train(batches(3))
+
+
+def test_with_clipping_and_accumulation(without_inductor):
+    pair = Pair(
+        optimize=lambda model: [OPTIMIZERS["nadam"](model.parameters())], max_grad_norm=0.3, accumulation_steps=2
+    )
+    for number in range(6):
+        pair.step(batch(number))
+        eager_window_step(pair, number, 2, 0.3)
+    pair.check()
+
+
+def test_a_bad_batch_counts_no_step(without_inductor):
+    pair = pair_of("nadam").train(batches(2))
+    before, bad = tree_map(torch.clone, training_state(pair.model, pair.optimizer)), batch(3)
+    bad.features.values()[0] = 999
+    with pytest.raises(compilepath.InvalidBatchError):
+        pair.step(bad)
+    torch.testing.assert_close(training_state(pair.model, pair.optimizer), before, rtol=0, atol=0)
+    pair.train(batches(2))
+
+
+class Normalised(Custom):
+    def update(self, parameter, state, group, place):
+        parameter -= group["lr"] * parameter.grad / parameter.grad.norm()
+
+
+class Averaged(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.averages = [each.detach().clone() for each in self.param_groups[0]["params"]]
+
+    def update(self, parameter, state, group, place):
+        parameter.copy_(self.averages[place].mul_(0.9).sub_(parameter.grad, alpha=0.01))
+
+
+class Alternating(Custom):
+    def update(self, parameter, state, group, place):
+        state["step"] = state.get("step", 0) + 1
+        parameter -= 0.01 * (parameter.grad if state["step"] % 2 else parameter.grad * parameter)
+
+
+@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [(Normalised, "it calls norm"), (Averaged, "outside its state"), (Alternating, "keeps changing")],
+)
+def test_others_run_as_written_and_say_why(kind, reason, without_inductor):
+    pair = Pair(optimize=lambda model: kind(model.parameters()))
+    (message,) = slow_warnings(lambda: pair.train(batches(9)))
+    assert reason in message
