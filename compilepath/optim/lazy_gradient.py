@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from compilepath._compat import patches, storageless
-from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only
+from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only, version_of
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.interrupts import deferred_interrupts
@@ -49,6 +49,11 @@ class _Contents:
                 else:
                     self.dense = torch.zeros_like(self.like)
         return self.dense
+
+    def norm(self) -> Tensor:
+        if not self.calls:
+            return self.like.new_zeros(())
+        return rows.squared_norm(self.key, self.like, self.called, self.calls).sqrt().to(self.like.dtype)
 
     def sparse(self) -> Tensor:
         return rows.sparse_gradient(self.key, self.like, self.called, self.calls)
@@ -83,6 +88,11 @@ class LazyGradient(Tensor):
                     return _wrap(_Contents(first.key, first.like, *both))
                 first.called, first.calls = both
                 return args[0]
+        if func is aten.linalg_vector_norm.default and _is_untouched(args[0]) and args[1:] in ((), (2,)) and not kwargs:
+            return args[0].contents.norm()  # this and the next are `clip_grad_norm_`
+        if func is aten.mul_.Tensor and _is_untouched(args[0]) and (calls := _scaled(args[0].contents.calls, args[1])):
+            args[0].contents.calls = calls
+            return args[0]
         if func is aten.clone.default and _is_untouched(args[0]):
             return _wrap(replace(args[0].contents))
         tree_map_only(LazyGradient, _give_memory, (args, kwargs))
@@ -117,6 +127,20 @@ class LazyGradient(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.data.clone()
+
+
+_last_scaled: list[tuple[Any, ...]] = [((), None, 0, ())]
+
+
+def _scaled(calls: tuple[Call, ...], factor: Any) -> tuple[Call, ...]:
+    """Empty unless it is one finite number. Tables that shared their calls go on sharing them, and so one update."""
+    before, known, version, scaled = _last_scaled[0]
+    if type(factor) is not Tensor or factor.dim() or factor.is_inference():
+        return ()
+    if known is not factor or version != version_of(factor) or list(map(id, before)) != list(map(id, calls)):
+        scaled = tuple(call._replace(grad=call.grad * factor) for call in calls) if factor.isfinite() else ()
+        _last_scaled[0] = calls, factor, version_of(factor), scaled
+    return scaled
 
 
 def _give_memory(grad: LazyGradient) -> LazyGradient:

@@ -162,6 +162,12 @@ def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], ca
     return grads
 
 
+def squared_norm(key: int, table: Tensor, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
+    """Of one table's gradient."""
+    targets = group_targets(called, [Target(key, Action.SGD, table)])
+    return called[0].kernels.squared_norm(targets, calls, targets.as_summed)[0]
+
+
 def sparse_gradient(key: int, table: Tensor, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:
     """One row per id, unmerged, as a `sparse=True` module gives it."""
     ids, rows = [], []

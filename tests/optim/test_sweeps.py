@@ -236,3 +236,17 @@ def test_in_triton(name, without_inductor):
     pytest.importorskip("triton")
     build = lambda: Tables(PENALTIES["square"] if name == "decay" else None, (10, 10))  # noqa: E731
     check(train(pair_of(name, build=build, kernels="triton", max_grad_norm=0.5), range(3), max_norm=0.5))
+
+
+def test_clipping_in_the_users_loop(without_inductor):
+    pair = pair_of(route="wrapper")
+    for step in range(6):
+        norms = []
+        for model, optimizer in zip((pair.compiled, pair.reference), pair.optimizers):
+            optimizer.zero_grad()
+            for part in range(1 + step % 2):
+                model(*draw(step + part)).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+            optimizer.step()
+        torch.testing.assert_close(*norms)
+    check(pair)
