@@ -119,10 +119,15 @@ def test_sparse_modules_get_sparse_gradients():
     torch.testing.assert_close(pair.model.state_dict(), pair.reference.state_dict())
 
 
-def test_in_backward_adam_gives_eagers_result_and_one_warning():
-    with pytest.warns(compilepath.SlowPathWarning, match="Adam") as caught:
-        Pair(lambda: in_backward(Ranker(), optim.Adam, eps=1e-3), route="wrapper").train(batches())
+def test_an_in_backward_optimizer_with_no_rule_gives_eagers_result_and_one_warning():
+    with pytest.warns(compilepath.SlowPathWarning, match="Adamax") as caught:
+        Pair(lambda: in_backward(Ranker(), optim.Adamax, eps=1e-3), route="wrapper").train(batches())
     assert sum(each.category is compilepath.SlowPathWarning for each in caught) == 1
+
+
+@pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
+def test_in_backward_adam_needs_no_slow_path(without_inductor):
+    Pair(lambda: in_backward(Ranker(), optim.Adam, eps=1e-3), route="wrapper").train(batches())
 
 
 def test_a_table_option_that_kernels_lack_runs_the_modules_own_forward():

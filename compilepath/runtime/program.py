@@ -84,7 +84,7 @@ class Program:
         if updater.spec.takes_norm and accumulation.is_last:
             accumulation.grad_norm = results[-1]
             overflowed = scaling is not None and not scaling.update(results[-1])
-        updater.commit(overflowed=overflowed)
+        updater.commit(1, overflowed)
         if reports:
             self._training.pending_checks.add(reports, functools.partial(self._take_back, updater))
         if updater.unowned:

@@ -61,14 +61,14 @@ def test_each_table_has_its_route_and_a_dense_gradient_its_cost():
     assert routes(report) == {
         "table0": ("cpp", "rows"),
         "table1": ("cpp", "dense"),
-        "table2": ("cpp", "dense"),
+        "table2": ("cpp", "rows"),
         "plain": ("cpp", "rows"),
         "frozen": ("cpp", "frozen"),
         "own": ("torch", "dense"),
     }
     _, direct_table, adam_table = (table for table in report.tables if "table" in table.name)
-    assert "reads it directly" in direct_table.detail and "Adam moves rows" in adam_table.detail
-    assert (adam_table.dense_gradient_bytes, adam_table.dense_traffic_bytes) == (adam.nbytes, 8 * adam.nbytes)
+    assert "reads it directly" in direct_table.detail and "rows that still move" in adam_table.detail
+    assert (direct_table.dense_gradient_bytes, direct_table.dense_traffic_bytes) == (direct.nbytes, 4 * direct.nbytes)
     assert "1.3 kB of gradient" in str(report)
     assert not optimizers[1].state
 
@@ -227,7 +227,8 @@ def test_bad_arguments_are_refused():
 @pytest.mark.usefixtures("without_inductor")
 def test_the_log_and_the_report_agree_on_dense_gradients(caplog):
     def run(net, ids):
-        return (net.tied(ids) @ net.tied.weight.T).sum() + net.decayed(ids).sum() + net.by_row(ids).sum()
+        direct = (net.tied(ids) @ net.tied.weight.T).sum() + net.decayed.weight.abs().sum()
+        return direct + net.decayed(ids).sum() + net.by_row(ids).sum()
 
     model = Net(run, tied=nn.Embedding(500, 8), decayed=nn.Embedding(250, 8), by_row=nn.Embedding(90, 8))
     groups = [{"params": [model.tied.weight, model.by_row.weight]}, {"params": model.decayed.weight, "weight_decay": 1}]

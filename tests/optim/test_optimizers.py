@@ -88,8 +88,8 @@ def test_tables_are_updated_by_row(kind, attached, route, monkeypatch):
 
 
 @pytest.mark.parametrize("route", ["step", "wrapper"])
-def test_tables_under_dense_adam_get_dense_gradients_and_say_so(route, caplog):
-    Pair(optimize=lambda model: optim.AdamW(model.parameters(), lr=0.01), route=route).train(batches())
+def test_tables_that_no_sweep_serves_get_dense_gradients_and_say_so(route, caplog):
+    Pair(optimize=lambda model: RowWiseAdagrad([*model.tables.parameters()], weight_decay=0.1), route=route).train(batches())
     assert caplog.text.count("dense") == 1
 
 
