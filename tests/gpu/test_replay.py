@@ -64,7 +64,7 @@ def test_a_few_recordings_serve_every_batch(device, graphs, monkeypatch):
     assert graphs_compiled() == 1
 
 
-def test_dense_gradient_tables_and_reloaded_state(device, graphs, monkeypatch):
+def test_tables_under_adam_and_reloaded_state(device, graphs, monkeypatch):
     delay_checks(monkeypatch)
     twins = Twins(device, optimize=lambda model: [torch.optim.Adam(model.parameters(), lr=0.01)], **REPLAY)
     twins.train(batches(0, 4))
@@ -75,6 +75,27 @@ def test_dense_gradient_tables_and_reloaded_state(device, graphs, monkeypatch):
     twins.train(batches(7, 11))
     twins.check()
     assert graphs == {"recorded": 2, "replayed": 4}
+
+
+class Fields(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(ROWS, dim) for dim in (4, 1))
+
+    def forward(self, batch):
+        rows = torch.cat([table(batch.ids[at : at + 6]) for at, table in enumerate(self.tables)], 1)
+        return (rows.sum(1) - batch.labels).square().mean() + 0.01 * self.tables[0].weight.square().sum(), rows
+
+
+def test_joined_lookups_with_a_penalty_and_a_traced_optimizer(device, graphs):
+    optimize = lambda model: [torch.optim.NAdam(model.parameters(), lr=0.01, eps=1e-3)]  # noqa: E731
+    twins = Twins(device, lambda device: Fields().to(device), optimize, max_grad_norm=0.5, **REPLAY)
+    twins.train([plain_batch(seed, 9) for seed in range(6)])
+    good = plain_batch(7, 9)
+    twins.refuse(good._replace(ids=good.ids + ROWS), "has id")
+    twins.train([good])
+    twins.check()
+    assert graphs["replayed"] >= 3
 
 
 def test_a_trained_tensor_that_is_no_parameter_stays_in_place(device, graphs):
