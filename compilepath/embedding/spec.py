@@ -3,6 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
+from compilepath.kernels.storage import Storage
+
 
 class Feature(NamedTuple):
     key: str
@@ -17,6 +21,17 @@ class TableSpec(NamedTuple):
     dim: int
     offset: int = 0  # in elements, where several tables share one flat parameter
     rows_before: int = 0  # likewise, for state with one number per row
+    storage: Storage | None = None  # where the parameter is a buffer of bytes; otherwise rows are of its type
+    output_type: torch.dtype | None = None  # that pooled rows are rounded to; otherwise the table's, as in ATen
+
+    def value_type(self, weight: torch.Tensor) -> torch.dtype:
+        """Of the elements that its rows stand for, given its parameter."""
+        return self.storage.value_type if self.storage else weight.dtype
+
+    def rows_in(self, weight: torch.Tensor) -> torch.Tensor:
+        """A view of its part of its parameter, as a matrix of elements or of bytes."""
+        columns = self.storage.row_bytes if self.storage else self.dim
+        return weight.detach().view(-1)[self.offset : self.offset + self.rows * columns].view(self.rows, columns)
 
 
 @dataclass(frozen=True)

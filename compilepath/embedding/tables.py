@@ -16,16 +16,18 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from compilepath.embedding.batch import Call
+from compilepath.embedding.batch import Bags, Call
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.spec import Feature, Layout
 from compilepath.kernels import transfers
-from compilepath.kernels.variant import Pooling
+from compilepath.kernels.storage import Storage
+from compilepath.kernels.variant import Action, Pooling, Variant
 
 if TYPE_CHECKING:
     from compilepath.embedding.launch import Kernels
 
 _REMEMBERED = 64
+_RowKind = tuple[torch.dtype, int, Storage | None, torch.dtype | None]  # value type, dim, storage and output type
 
 
 def descriptor(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -53,6 +55,13 @@ class FeatureGroup(NamedTuple):
     features: Tensor  # per feature: index in the layout, table address, column, mean, copy
     copies: int  # the most features that read one key; `copy` numbers them
     alignment: int  # of every row, in bytes
+    storage: Storage | None
+    output_type: torch.dtype | None
+
+    def variant(self, action: Action, bags: Bags, pooled: Tensor) -> Variant:
+        kind = (bags.ids.dtype, bags.weights is not None, bags.inverse is not None)
+        variant = Variant(action, self.table_type, self.dim, self.pooling, *kind)
+        return variant._replace(storage=self.storage, output_type=self.output_type, pooled_type=pooled.dtype)
 
 
 class TableSet:
@@ -80,11 +89,12 @@ class TableSet:
         self._selections: dict[tuple[int, ...], TableSet] = {}
         # By the id of a parameter, the features that read it.
         self.uses: dict[int, list[tuple[int, Feature]]] = defaultdict(list)
-        members: dict[tuple[torch.dtype, int], list[int]] = defaultdict(list)
+        members: dict[_RowKind, list[int]] = defaultdict(list)
         for index, feature in enumerate(layout.features):
             self.uses[id(weights[feature.table])].append((index, feature))
-            members[weights[feature.table].dtype, layout.tables[feature.table].dim].append(index)
-        self.groups = [self._group(*kind, indices) for kind, indices in members.items()]
+            table = layout.tables[feature.table]
+            members[table.value_type(weights[feature.table]), table.dim, table.storage, table.output_type].append(index)
+        self.groups = [self._group(kind, indices) for kind, indices in members.items()]
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -129,7 +139,8 @@ class TableSet:
             located = self.remember((order, expanded), descriptor(order.locate(self.layout, expanded), self.device))
         return located
 
-    def _group(self, table_type: torch.dtype, dim: int, indices: list[int]) -> FeatureGroup:
+    def _group(self, kind: _RowKind, indices: list[int]) -> FeatureGroup:
+        table_type, dim, storage, output_type = kind
         # Features of one key stand together, so that one worker sums their weights' gradients.
         by_key: dict[str, list[int]] = defaultdict(list)
         for index in indices:
@@ -141,8 +152,9 @@ class TableSet:
                 address = address_in(self.weights[feature.table], self.layout.tables[feature.table].offset)
                 rows.append((index, address, feature.column, int(feature.mean), place))
         pooling, copies = Pooling(any(row[3] for row in rows)), max(map(len, by_key.values()))
-        alignment = math.gcd(16, dim * table_type.itemsize, *(row[1] for row in rows))
-        return FeatureGroup(table_type, dim, pooling, descriptor(rows, self.device), copies, alignment)
+        alignment = math.gcd(16, (storage or Storage.unpadded(table_type, dim)).row_bytes, *(row[1] for row in rows))
+        features = descriptor(rows, self.device)
+        return FeatureGroup(table_type, dim, pooling, features, copies, alignment, storage, output_type)
 
 
 def _with_keys_apart(layout: Layout, indices: list[int]) -> Layout:

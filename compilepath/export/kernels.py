@@ -87,7 +87,7 @@ def for_pool(in_aten: Tensor, tables: PackedTables, features: Sequence[int], bag
     sources, calls = [], []
     for variant, numbers in described.items():
         name = "compilepath_pool_" + "_".join(map(str, variant.constants().values()))
-        sources.append(_in_namespace(name, build.render(("rows.h", "forward.cpp"), variant.constants())))
+        sources.append(_in_namespace(name, build.render(("rows.h", "storage.h", "forward.cpp"), variant.constants())))
         calls.append(f"pool_group({name}::pool, bags, rows, tensor{6 + groups[variant]}, {_listed(numbers)});")
     body = "const Bags bags = {tensor0, tensor1, tensor2, tensor3, tensor4};\n"
     body += f"pool(out, tensor5, [&](Rows rows) {{ {' '.join(calls)} }});"

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from compilepath.kernels.storage import Storage
+
 
 class Action(IntEnum):
     """What a kernel does with each row. From SGD on, it gets the row's merged gradient."""
@@ -29,7 +31,7 @@ TABLE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 class Variant(NamedTuple):
     action: Action
-    table_type: torch.dtype
+    table_type: torch.dtype  # for quantised rows float32, which they decode to
     dim: int
     pooling: Pooling  # MEAN: some feature of the launch takes a mean
     id_type: torch.dtype
@@ -42,12 +44,24 @@ class Variant(NamedTuple):
     long_keys: bool = False  # the rows of all tables cannot be numbered in 32 bits
     scaled: bool = False  # by clipping
     masked: bool = False  # by the flag of a check
+    # Both languages' forward kernels are specialised on these. The first two are `TableSpec`'s.
+    storage: Storage | None = None
+    output_type: torch.dtype | None = None
+    pooled_type: torch.dtype = torch.float32  # of the tensor that holds the pooled rows
+
+    @property
+    def rows_stored_as(self) -> Storage:
+        return self.storage or Storage.unpadded(self.table_type, self.dim)
 
     def constants(self) -> dict[str, int]:
         """As the templates name them."""
         return {
             "ACTION": int(self.action),
             "TABLE_TYPE": TABLE_TYPES.index(self.table_type),
+            "CODE_BITS": self.rows_stored_as.code_bits,
+            "ROW_BYTES": self.rows_stored_as.row_bytes,
+            "OUTPUT_TYPE": TABLE_TYPES.index(self.output_type or self.table_type),
+            "POOLED_TYPE": TABLE_TYPES.index(self.pooled_type),
             "DIM": self.dim,
             "MEAN": int(self.pooling),
             "ID_BITS": 8 * self.id_type.itemsize,

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from compilepath._compat.triton import OPTIONS
 from compilepath.embedding.launch.triton import launch, trial
+from compilepath.kernels.storage import Storage
 from compilepath.kernels.triton.tiles import Build, candidates, untuned
 from compilepath.kernels.variant import TABLE_TYPES, Action, Pooling, Variant
 
@@ -150,3 +151,13 @@ def test_the_check_builds(compiled, tmp_path, architecture):
 def test_the_other_branches_build(compiled, tmp_path, action, dtype, width):
     kernels = compiled(90, launches_of(untuned(variant_of(action, dtype, width, full=False))))
     assert kernels and not any(resources(each, tmp_path)[1] for each in kernels.values())
+
+
+@pytest.mark.parametrize(("stored_type", "pooled_type"), [(torch.uint8, torch.float32), (torch.uint4, torch.float16)])
+def test_quantised_rows_are_pooled_without_spilling(compiled, tmp_path, stored_type, pooled_type):
+    variant = variant_of(Action.POOL, torch.float32, 64)._replace(
+        storage=Storage(stored_type, 80), output_type=pooled_type, pooled_type=pooled_type
+    )
+    for tile in candidates(variant):
+        kernels = compiled(90, launches_of(Build(variant, tile)))
+        assert kernels and not any(resources(each, tmp_path)[1] for each in kernels.values())

@@ -13,6 +13,7 @@ from torch import Tensor
 from compilepath.embedding.batch import Bags, Call
 from compilepath.embedding.launch.aten_check import between, positions
 from compilepath.embedding.launch.aten_check import check as check
+from compilepath.embedding.quantised import decode
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Targets, TargetTable, UpdateArgs
 from compilepath.kernels import transfers
@@ -62,12 +63,13 @@ class _FeatureOfCall(NamedTuple):
 
 def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
     for index, (_, table, column, mean) in enumerate(tables.layout.features):
-        _, rows, dim, offset, _ = tables.layout.tables[table]
-        weight, feature = _rows(tables.weights[table], offset, rows, dim), _FeatureOfCall.of(bags, index, mean)
-        values = weight[feature.ids].float() if rows else out.new_zeros((len(bags.ids), dim))
+        spec, weight, feature = tables.layout.tables[table], tables.weights[table], _FeatureOfCall.of(bags, index, mean)
+        dim, stored = spec.dim, spec.rows_in(weight)
+        stored = stored[feature.ids] if spec.rows else stored.new_zeros((len(bags.ids), stored.size(1)))
+        values = decode(stored, spec.storage, dim) if spec.storage else stored.float()
         values = values if bags.weights is None else values * bags.weights[:, None]
         pooled = _sum_into(len(bags.offsets) - 1, feature.bags, values, feature.own) / feature.divisors
-        pooled = pooled.to(weight.dtype).float()
+        pooled = pooled.to(spec.output_type or spec.value_type(weight)).to(out.dtype)
         if out.dim() == 1:
             elements = positions(len(out), out) - feature.place
             own = (elements >= 0) & (elements < feature.bag_count * dim)
@@ -94,7 +96,7 @@ def _gradient_of_ids(call: Call, feature: _FeatureOfCall, column: int, dim: int,
 def weight_gradient(tables: TableSet, call: Call) -> Tensor:
     total = call.grad.new_zeros(call.bags.ids.shape)
     for index, (_, table, column, mean) in enumerate(tables.layout.features):
-        _, rows, dim, offset, _ = tables.layout.tables[table]
+        _, rows, dim, offset, *_ = tables.layout.tables[table]
         if rows:
             weight, feature = _rows(tables.weights[table], offset, rows, dim), _FeatureOfCall.of(call.bags, index, mean)
             products = _gradient_of_ids(call, feature, column, dim, weight.dtype) * weight[feature.ids].float()
@@ -114,7 +116,7 @@ class _Merged(NamedTuple):
 
 def _merged(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> Iterator[_Merged]:
     for table in targets.tables:
-        (_, rows, dim, _, _), table_type = table.table, table.target.destination.dtype
+        (_, rows, dim, *_), table_type = table.table, table.target.destination.dtype
         uses = [
             (use, _FeatureOfCall.of(calls[use.call].bags, use.feature, use.mean)) for use in targets.uses[table.uses]
         ]
@@ -143,7 +145,7 @@ def squared_norm(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> t
 
 def merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: object = None) -> None:
     for table, numbers, ids, grads, real in _merged(targets, calls, step):
-        (_, action, destination, state, _), (_, rows, dim, offset, _) = table.target, table.table
+        (_, action, destination, state, _), (_, rows, dim, offset, *_) = table.target, table.table
         state_dim = 1 if action == Action.ROWWISE_ADAGRAD else dim
         tensors = [_rows(destination, offset, rows, dim)]
         tensors += [_rows(each, table.state_offset, rows, state_dim) for each in state]

@@ -23,15 +23,15 @@ LANGUAGE = "cpp"
 LINE = 16  # the elements that a sweep steps together, and that come to rest together
 _BAD_BATCH = 1
 _ENTRY_POINTS = {
-    Action.POOL: ("forward.cpp", "pool", 4),
-    Action.WEIGHT_GRADIENT: ("backward.cpp", "weight_gradient", 5),
+    Action.POOL: (("storage.h", "forward.cpp"), "pool", 4),
+    Action.WEIGHT_GRADIENT: (("backward.cpp",), "weight_gradient", 5),
 }
 
 
 @functools.cache
 def _kernel(variant: Variant) -> Callable[..., int]:
-    template, name, arguments = _ENTRY_POINTS.get(variant.action, ("backward.cpp", "merge", 8))
-    return build.entry_point(build.load(build.render(("rows.h", template), variant.constants())), name, arguments)
+    templates, name, arguments = _ENTRY_POINTS.get(variant.action, (("backward.cpp",), "merge", 8))
+    return build.entry_point(build.load(build.render(("rows.h", *templates), variant.constants())), name, arguments)
 
 
 @functools.cache
@@ -80,10 +80,9 @@ def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts:
 
 def _over_features(action: Action, tables: TableSet, bags: Bags, pooled: Tensor, *extra: int) -> None:
     call = _describe([(bags, pooled)])
-    kind = (bags.ids.dtype, bags.weights is not None, bags.inverse is not None)
-    for table_type, dim, pooling, features, _, _ in tables.groups:
-        kernel = _kernel(Variant(action, table_type, dim, pooling, *kind))
-        run(kernel, call.buffer_info()[0], features.data_ptr(), features.size(0), *extra)
+    for group in tables.groups:
+        kernel = _kernel(group.variant(action, bags, pooled))
+        run(kernel, call.buffer_info()[0], group.features.data_ptr(), group.features.size(0), *extra)
 
 
 def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:

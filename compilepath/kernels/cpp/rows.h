@@ -3,6 +3,7 @@ enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARE
 #define FLOAT32 0
 #define FLOAT16 1
 #define BFLOAT16 2
+#define USES_FLOAT16 (CODE_BITS || TABLE_TYPE == FLOAT16 || OUTPUT_TYPE == FLOAT16 || POOLED_TYPE == FLOAT16)
 
 #if ID_BITS == 64
 typedef int64_t Id;
@@ -10,7 +11,7 @@ typedef int64_t Id;
 typedef int32_t Id;
 #endif
 
-#if defined(__AVX512F__) && TABLE_TYPE != FLOAT16
+#if defined(__AVX512F__)
 constexpr int NATIVE_LANES = 16;
 #elif defined(__AVX__)
 constexpr int NATIVE_LANES = 8;
@@ -37,28 +38,20 @@ INLINE Floats load_piece(const float* from) {
 }
 INLINE void store_piece(float* to, Floats v) { memcpy(to, &v, sizeof v); }
 
-#if TABLE_TYPE == FLOAT32
-typedef float Element;
-INLINE Floats rounded(Floats v) { return v; }
-#else
-typedef uint16_t Element;
-
-#if TABLE_TYPE == BFLOAT16
-INLINE Floats widen(Halves h) { return (Floats)(__builtin_convertvector(h, Words) << 16); }
-INLINE Halves narrow(Floats v) {
-  Words bits = (Words)v, nan = (Words)(v != v);
-  Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return __builtin_convertvector((nearest_even & ~nan) | (nan & 0x7fc0), Halves);
-}
-#elif defined(__F16C__)
+// The header takes longer to compile than a whole kernel, so only the variants that need it include it.
+#if USES_FLOAT16 && defined(__F16C__)
 #include <immintrin.h>
-INLINE Floats widen(Halves h) {
+#if defined(__AVX512F__) && DIM >= 16
+INLINE Floats from_float16(Halves h) { return (Floats)_mm512_cvtph_ps((__m256i)h); }
+INLINE Halves to_float16(Floats v) { return (Halves)_mm512_cvtps_ph((__m512)v, _MM_FROUND_TO_NEAREST_INT); }
+#else
+INLINE Floats from_float16(Halves h) {
   __m128i packed = _mm_setzero_si128();
   memcpy(&packed, &h, sizeof h);
   __m256 wide = _mm256_cvtph_ps(packed);
   return load_piece((const float*)&wide);
 }
-INLINE Halves narrow(Floats v) {
+INLINE Halves to_float16(Floats v) {
   __m256 wide = _mm256_setzero_ps();
   memcpy(&wide, &v, sizeof v);
   __m128i packed = _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
@@ -66,27 +59,57 @@ INLINE Halves narrow(Floats v) {
   memcpy(&h, &packed, sizeof h);
   return h;
 }
-#else
+#endif
+#elif USES_FLOAT16
 #if defined(__aarch64__)
 typedef __fp16 Float16;
 #else
 typedef _Float16 Float16;
 #endif
-INLINE Floats widen(Halves h) {
+INLINE Floats from_float16(Halves h) {
   Float16 lanes[LANES];
   memcpy(lanes, &h, sizeof h);
   Floats v;
   for (int i = 0; i < LANES; ++i) v[i] = lanes[i];
   return v;
 }
-INLINE Halves narrow(Floats v) {
+INLINE Halves to_float16(Floats v) {
   Float16 lanes[LANES];
   for (int i = 0; i < LANES; ++i) lanes[i] = (Float16)v[i];
   Halves h;
   memcpy(&h, lanes, sizeof h);
   return h;
 }
+#else
+Floats from_float16(Halves);  // never called
+Halves to_float16(Floats);
 #endif
+
+template <int TYPE = TABLE_TYPE>
+INLINE Floats widen(Halves h) {
+  if constexpr (TYPE == FLOAT16) return from_float16(h);
+  else return (Floats)(__builtin_convertvector(h, Words) << 16);
+}
+
+template <int TYPE = TABLE_TYPE>
+INLINE Halves narrow(Floats v) {
+  if constexpr (TYPE == FLOAT16) return to_float16(v);
+  Words bits = (Words)v, nan = (Words)(v != v);
+  Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector((nearest_even & ~nan) | (nan & 0x7fc0), Halves);
+}
+
+// Eager holds pooled rows and gradients in the table's type.
+template <int TYPE = TABLE_TYPE>
+INLINE Floats rounded(Floats v) {
+  if constexpr (TYPE == FLOAT32) return v;
+  else return widen<TYPE>(narrow<TYPE>(v));
+}
+
+#if TABLE_TYPE == FLOAT32
+typedef float Element;
+#else
+typedef uint16_t Element;
 
 INLINE Floats load_piece(const Element* from) {
   Halves h;
@@ -97,8 +120,6 @@ INLINE void store_piece(Element* to, Floats v) {
   Halves h = narrow(v);
   memcpy(to, &h, sizeof h);
 }
-// Eager holds pooled rows and gradients in the table's type.
-INLINE Floats rounded(Floats v) { return widen(narrow(v)); }
 #endif
 
 struct Row {
@@ -164,7 +185,7 @@ INLINE void prefetch_row(const T* row) {
 
 // How many rows ahead to prefetch. A lookup meets its hot rows again and again, and those are in cache already, so it
 // must look further than an update to keep as many cache lines in flight.
-constexpr int LINES_PER_ROW = (DIM * sizeof(Element) + 63) / 64;
+constexpr int LINES_PER_ROW = (ROW_BYTES + 63) / 64;
 constexpr int LINES_AHEAD = ACTION == POOL ? 192 : 48;
 constexpr int AHEAD = max(4, LINES_AHEAD / max(2, LINES_PER_ROW));
 

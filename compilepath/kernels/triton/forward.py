@@ -7,7 +7,8 @@ loop changes layout.
 import triton
 import triton.language as tl
 
-from compilepath.kernels.triton.rows import floats_at, largest, read, rounded, row_at
+from compilepath.kernels.triton.rows import largest, rounded, row_at, write
+from compilepath.kernels.triton.storage import read_stored
 
 FEATURE_FIELDS = tl.constexpr(5)  # see `tables.FeatureGroup`
 
@@ -27,6 +28,10 @@ def pool(
     samples: tl.int64,
     parts: tl.int32,
     TABLE_TYPE: tl.constexpr,
+    CODE_BITS: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
+    OUTPUT_TYPE: tl.constexpr,
+    POOLED_TYPE: tl.constexpr,
     DIM: tl.constexpr,
     MEAN: tl.constexpr,
     WEIGHTED: tl.constexpr,
@@ -62,16 +67,16 @@ def pool(
         while done < longest:
             for ahead in tl.static_range(AT_ONCE):
                 inside, at = done + ahead < length, begin + done + ahead
-                row = row_at(table, tl.load(ids + at, inside, other=0).to(tl.int64), TABLE_TYPE, DIM, ALIGNMENT)
-                values = read(row + lanes, inside & (lanes < DIM), TABLE_TYPE)
+                row = table + tl.load(ids + at, inside, other=0).to(tl.int64) * ROW_BYTES
+                values = read_stored(row, lanes, inside, TABLE_TYPE, CODE_BITS, DIM, ALIGNMENT)
                 if WEIGHTED:
                     values *= tl.load(weights + at, inside, other=0)
                 total += values
             done += AT_ONCE
         if MEAN:
             total /= tl.where(tl.load(feature + 3) != 0, tl.maximum(length, 1), 1).to(tl.float32)
-        place = floats_at(out.to(tl.int64), first + bag * out_stride, POOLED_ALIGNMENT)
-        tl.store(place + lanes, rounded(total, TABLE_TYPE), (bag < written) & (lanes < DIM))
+        place = row_at(out.to(tl.int64), first + bag * out_stride, POOLED_TYPE, 1, POOLED_ALIGNMENT)
+        write(place + lanes, rounded(total, OUTPUT_TYPE), (bag < written) & (lanes < DIM), POOLED_TYPE)
         block += parts * ROWS
 
 
@@ -89,6 +94,7 @@ def expand(
     out_stride: tl.int64,
     samples: tl.int64,
     parts: tl.int32,
+    POOLED_TYPE: tl.constexpr,
     DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
@@ -104,7 +110,8 @@ def expand(
     while block < samples:
         sample = block + tl.arange(0, ROWS)[:, None]
         bag = tl.load(inverse + sample, sample < samples, other=-1)
-        values = tl.load(pooled + (first + bag) * DIM + lanes, (bag >= 0) & (bag < bags) & (lanes < DIM), other=0)
-        place = floats_at(out.to(tl.int64), column + sample * out_stride, POOLED_ALIGNMENT)
+        source = row_at(pooled.to(tl.int64), first + bag, POOLED_TYPE, DIM, POOLED_ALIGNMENT)
+        values = tl.load(source + lanes, (bag >= 0) & (bag < bags) & (lanes < DIM), other=0)
+        place = row_at(out.to(tl.int64), column + sample * out_stride, POOLED_TYPE, 1, POOLED_ALIGNMENT)
         tl.store(place + lanes, values, (sample < samples) & (lanes < DIM))
         block += parts * ROWS

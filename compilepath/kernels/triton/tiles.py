@@ -63,7 +63,8 @@ def _lanes(variant: Variant) -> int:
 
 def _vector(variant: Variant) -> int:
     """The elements of a row that a thread moves with its widest access."""
-    return max(variant.alignment // variant.table_type.itemsize, variant.pooled_alignment // 4)
+    of_pooled = variant.pooled_alignment // variant.pooled_type.itemsize
+    return max(variant.alignment // variant.table_type.itemsize, of_pooled)
 
 
 def _warps(variant: Variant) -> int:

@@ -114,7 +114,7 @@ def _check_and_tune(variant: Variant, device: torch.device) -> str | None:
 def describe(variant: Variant | trial.CheckVariant) -> str:
     if isinstance(variant, trial.CheckVariant):
         return "the kernel that checks batches"
-    return f"the {variant.action.name.lower()} kernel for {variant.table_type} tables of dim {variant.dim}"
+    return f"the {variant.action.name.lower()} kernel for {variant.rows_stored_as.dtype} tables of dim {variant.dim}"
 
 
 def _warn(variant: Variant | trial.CheckVariant, device: torch.device, mismatch: str) -> None:

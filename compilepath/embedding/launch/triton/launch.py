@@ -81,10 +81,12 @@ def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts:
 
 def pool_variants(tables: TableSet, bags: Bags, out: Tensor) -> list[Variant]:
     places = tables.plans.get((pool,)) or tables.remember((pool,), scratch.place_alignments(tables.layout))
-    kind, of_out = scratch.kind_of(Call(bags, out)), scratch.pooled_alignment(out, places)
+    of_out = scratch.pooled_alignment(out, places)
     return [
-        Variant(Action.POOL, table_type, dim, pooling, *kind, alignment, math.gcd(of_out, 4 * dim))
-        for table_type, dim, pooling, _, _, alignment in tables.groups
+        group.variant(Action.POOL, bags, out)._replace(
+            flat=out.dim() == 1, alignment=group.alignment, pooled_alignment=math.gcd(of_out, out.itemsize * group.dim)
+        )
+        for group in tables.groups
     ]
 
 

@@ -107,15 +107,14 @@ def room_for(targets: Targets, calls: Sequence[Call]) -> Room:
 
 
 def place_alignments(layout: Layout) -> tuple[int, int]:
-    """In bytes: of where a feature's pooled rows begin in a sample's row, and in a flat output."""
+    """In elements: of where a feature's pooled rows begin in a sample's row, and in a flat output."""
     columns, dims = (each.column for each in layout.features), (each.dim for each in layout.tables)
-    return 4 * math.gcd(4, *columns), 4 * math.gcd(4, *dims)
+    return math.gcd(8, *columns), math.gcd(8, *dims)
 
 
 def pooled_alignment(pooled: Tensor, places: tuple[int, int]) -> int:
-    if pooled.dim() == 1:
-        return math.gcd(pooled.data_ptr(), places[1])
-    return math.gcd(pooled.data_ptr(), places[0], 4 * pooled.stride(0))
+    elements = places[1] if pooled.dim() == 1 else math.gcd(places[0], pooled.stride(0))
+    return math.gcd(16, pooled.data_ptr(), pooled.itemsize * elements)
 
 
 class CallKind(NamedTuple):

@@ -15,6 +15,7 @@ from compilepath.embedding.batch import Bags, Call, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch
+from compilepath.embedding.quantised import encode
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Sweep, Target, UpdateArgs, group_targets
@@ -71,8 +72,10 @@ class Scratch:
             Feature(key, table, index * dim, mean=variant.pooling == Pooling.MEAN and index == 0)
             for index, (key, table) in enumerate(_READERS)
         )
-        layout = Layout((TableSpec("", rows, dim),) * 2, features, weighted=False)
+        table = TableSpec("", rows, dim, storage=variant.storage, output_type=variant.output_type)
+        layout = Layout((table,) * 2, features, weighted=False)
         weights = [self._eighths(rows, dim).to(table_type) for _ in layout.tables]
+        weights = [encode(each, variant.storage) for each in weights] if variant.storage else weights
         self.tables = TableSet(layout, weights, aten)
         state_dim, states = 1 if action == Action.ROWWISE_ADAGRAD else dim, range(_STATES.get(action, 0))
         state = [[self._eighths(rows, state_dim).abs().to(table_type) for _ in states] for _ in weights]
@@ -97,7 +100,7 @@ class Scratch:
             self._eighths(count) if variant.weighted else None,
             self._below(samples // 2, len(_KEYS), samples).to(device) if variant.variable else None,
         )
-        pooled = self._eighths(samples, layout.dim)
+        pooled = self._eighths(samples, layout.dim).to(variant.pooled_type)
         self._call = Call(self.bags, pooled.flatten() if variant.flat else pooled)
         coefficients = torch.tensor(_COEFFICIENTS, dtype=torch.float32, device=device)
         valid = torch.ones((), dtype=torch.bool, device=device)
@@ -142,11 +145,12 @@ def mismatch_of(build: Build, device: torch.device) -> str | None:
     """What is wrong with these kernels on this device, if anything. It waits for the device."""
     variant, seed = build.variant, next(_seeds)
     size = _SHORT_BAGS if variant.action in (Action.POOL, Action.WEIGHT_GRADIENT) else _HOT_ID
+    types = (variant.table_type, variant.output_type or variant.table_type, variant.pooled_type)
     with _apart_from_the_step():
         return _difference(
             lambda: Scratch(variant, size, device, seed).results(launch, builds=[build]),
             Scratch(variant, size, _HOST, seed).results(aten),
-            tolerance=max(1e-4, 2 * torch.finfo(variant.table_type).eps),
+            tolerance=max(1e-4, *(2 * torch.finfo(each).eps for each in types)),
         )
 
 
