@@ -52,6 +52,15 @@ fused_output_names = private(f"{_FUSED}BagCollection", "_embedding_names")
 fused_output_dims = private(f"{_FUSED}BagCollection", "_length_per_key")
 fused_shared_features = private(f"{_FUSED}Collection", "_shared_features")
 
+_QUANTISED = "torchrec.quant.embedding_modules:Embedding"
+quantised_bag_lookups = private(f"{_QUANTISED}BagCollection", "_emb_modules")
+quantised_bag_features = private(f"{_QUANTISED}BagCollection", "_feature_names")  # those of each lookup in turn
+quantised_bag_names = private(f"{_QUANTISED}BagCollection", "_embedding_names")
+quantised_bag_dims = private(f"{_QUANTISED}BagCollection", "_length_per_key")
+quantised_sequence_lookups = private(f"{_QUANTISED}Collection", "_emb_modules")
+quantised_sequence_features = private(f"{_QUANTISED}Collection", "_feature_names")
+quantised_sequence_names = private(f"{_QUANTISED}Collection", "_embedding_names_by_batched_tables")
+
 _PROCESSED = "torchrec.modules.fp_embedding_modules:FeatureProcessedEmbeddingBagCollection"
 feature_processors = private(_PROCESSED, "_feature_processors")
 processed_collection = private(_PROCESSED, "_embedding_bag_collection")

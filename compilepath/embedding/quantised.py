@@ -25,14 +25,14 @@ def encode(values: Tensor, storage: Storage) -> Tensor:
 
 
 def decode(rows: Tensor, storage: Storage, dim: int) -> Tensor:
-    """float32 [count, dim], from bytes [count, row_bytes]."""
+    """float32 [..., dim], from bytes [..., row_bytes]."""
     if not storage.code_bits:
-        return _floats(rows[:, : dim * storage.dtype.itemsize], storage.dtype)
-    scale, bias = _floats(rows[:, :SCALE_AND_BIAS_BYTES], torch.float16).split(1, dim=1)
-    codes = rows[:, SCALE_AND_BIAS_BYTES:]
+        return _floats(rows[..., : dim * storage.dtype.itemsize], storage.dtype)
+    scale, bias = _floats(rows[..., :SCALE_AND_BIAS_BYTES], torch.float16).split(1, dim=-1)
+    codes = rows[..., SCALE_AND_BIAS_BYTES:]
     if (bits := storage.code_bits) < 8:
-        codes = ((codes[..., None] >> _shifts(bits, codes)) & (2**bits - 1)).flatten(1)
-    return torch.addcmul(bias, codes[:, :dim].float(), scale)
+        codes = ((codes[..., None] >> _shifts(bits, codes)) & (2**bits - 1)).flatten(-2)
+    return torch.addcmul(bias, codes[..., :dim].float(), scale)
 
 
 def _shifts(bits: int, like: Tensor) -> Tensor:

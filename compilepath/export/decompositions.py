@@ -85,7 +85,7 @@ def _run(values: Tensor, start: Any, count: int) -> Tensor:
 def _rows(handle: Handle, feature: int, ids: Tensor) -> Tensor:
     group, first_row, rows, _, _ = handle.tables.features[feature]
     index = converted(ids, torch.int64).clamp(0, rows - 1) + first_row
-    return converted(handle.tables.rows_of(group)[index], torch.float32)
+    return handle.tables.floats_at(group, index)
 
 
 def _sequence_rows(

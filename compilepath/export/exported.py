@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from compilepath._compat import export as compat
 from compilepath.export.arguments import CallSpec
+from compilepath.export.conversion import TableReport
 from compilepath.export.graph import transpose_linear_weights
 from compilepath.export.kernels import use_aten, use_kernels
 from compilepath.export.sizes import Sizes
@@ -24,8 +25,8 @@ _DESCRIPTION = "inputs.json"
 class Exported:
     """`program` takes the tensors that `flatten` returns, which `inputs` describes."""
 
-    def __init__(self, traced: ExportedProgram, arguments: CallSpec, sizes: Sizes) -> None:
-        self._traced, self._arguments, self._sizes = traced, arguments, sizes
+    def __init__(self, traced: ExportedProgram, arguments: CallSpec, sizes: Sizes, tables: list[TableReport]) -> None:
+        self._traced, self._arguments, self._sizes, self._tables = traced, arguments, sizes, tables
         self.program = compat.edited_copy(traced, use_aten)
 
     @property
@@ -36,6 +37,11 @@ class Exported:
             | ({} if field.keys is None else {"keys": list(field.keys)})
             for field, shape in zip(self._arguments.fields, self._sizes.shapes)
         ]
+
+    @property
+    def tables(self) -> list[dict[str, Any]]:
+        """Each table's name, dtype, bytes here and in the model, and the largest error that `tables=` gave it."""
+        return [{key: value for key, value in each._asdict().items() if key != "address"} for each in self._tables]
 
     def flatten(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """The program's inputs for a call of the model. Keys are put in the exported order, and extra keys dropped.

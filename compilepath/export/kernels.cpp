@@ -82,15 +82,15 @@ void pool(Handle out, Handle failed, Compute compute) {
   });
 }
 
-// `described` has, for each feature: its extent, its table's start in `table`, its column, and whether it is a mean.
+// `described` has, for each feature: its extent, its table's first byte, its column, and whether it is a mean.
 template <class Call, class Feature, class... Rest>
 void pool_group(int64_t (*kernel)(const Call*, const Feature*, Rest...), const Bags& bags, Rows rows, Handle table,
                 Numbers described) {
   std::vector<Feature> features;
   features.reserve(described.size() / 4);
-  const float* first = data(table);
+  const char* first = data<char>(table);
   for (const int64_t* each = described.begin(); each < described.end(); each += 4)
-    features.push_back({each[0], first + each[1], each[2], each[3], 0});
+    features.push_back({each[0], (decltype(Feature::table))(first + each[1]), each[2], each[3], 0});
   const Call call = {data<int64_t>(bags.ids), data<int64_t>(bags.offsets), (decltype(Call::extents))data(bags.extents),
                      data(bags.weights), data<int64_t>(bags.inverse), rows.data, rows.stride, rows.count, rows.flat};
   if (kernel(&call, features.data(), features.size(), omp_get_max_threads())) throw std::bad_alloc();

@@ -18,7 +18,7 @@ from compilepath.dense import launch as dense
 from compilepath.embedding.batch import Bags
 from compilepath.export.scope import current
 from compilepath.export.structure import converted
-from compilepath.export.tables import PackedTables
+from compilepath.export.tables import PackedFeature, PackedTables
 from compilepath.kernels.cpp import build
 from compilepath.kernels.library import define
 from compilepath.kernels.variant import Action, Pooling, Variant
@@ -70,17 +70,19 @@ def for_id_check(in_aten: Tensor, ids: Tensor, first_ids: Tensor, limits: Sequen
     return cpp_call(in_aten, kernel, [ids, first_ids], [], torch.bool)
 
 
-def for_pool(in_aten: Tensor, tables: PackedTables, features: Sequence[int], bags: Bags) -> Tensor:
+def for_pool(in_aten: Tensor, tables: PackedTables, features: Sequence[PackedFeature], bags: Bags) -> Tensor:
     """Pools straight into the columns of the result, which may be part of a concatenation that follows."""
     weights = list(tables.parameters())
-    if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights):
+    sum_in_float32 = all(each.output_type or each.storage.dtype == torch.float32 for each in tables.groups)
+    if not (sum_in_float32 and all(weight.is_cpu for weight in weights)):
         return in_aten
     described: dict[Variant, list[int]] = {}
     groups, column = {}, 0
-    for extent, (group, first_row, _, dim, mean) in enumerate(tables.features[each] for each in features):
+    for extent, (group, first_row, _, dim, mean) in enumerate(features):
         kind = (Pooling(mean), torch.int64, bags.weights is not None, bags.inverse is not None)
-        variant = Variant(Action.POOL, torch.float32, dim, *kind)
-        described.setdefault(variant, []).extend((extent, first_row * dim, column, mean))
+        _, storage, output_type, _ = tables.groups[group]
+        variant = Variant(Action.POOL, storage.value_type, dim, *kind, storage=storage, output_type=output_type)
+        described.setdefault(variant, []).extend((extent, first_row * storage.row_bytes, column, mean))
         groups[variant], column = group, column + dim
     optional = ((bags.weights, torch.float32), (bags.inverse, torch.int64))
     tensors = [*bags[:3], *(each if each is None else converted(each, dtype) for each, dtype in optional)]

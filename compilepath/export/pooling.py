@@ -38,7 +38,7 @@ def pool(handle: Handle, *arguments: Any) -> Tensor:
         dims = [[group.values.size(1)] * len(group.extents) for group in groups]
         keys = [group.extents for group in groups]
         pooled = parts[0] if len(parts) == 1 else regroup(parts, keys, dims, [range(len(features))])[0]
-    return kernels.for_pool(pooled, handle.tables, features, bags)
+    return kernels.for_pool(pooled, handle.tables, [handle.tables.features[each] for each in features], bags)
 
 
 def _pool_group(handle: Handle, bags: Bags, features: list[int], extents: list[int]) -> _Pooled:
@@ -48,8 +48,12 @@ def _pool_group(handle: Handle, bags: Bags, features: list[int], extents: list[i
     keys, first_rows = (list(each) for each in zip(*sorted(set(reads))))
     slots = {read: slot for slot, read in enumerate(zip(keys, first_rows))}
     offsets, weights, first_bags = bags.offsets, bags.weights, take(bags.extents[:, 0], extents)
+    in_order = reads == list(slots)
     if keys == list(range(structure.keys)):
         rows = bags.ids + structure.per_id(first_rows)
+    elif offsets is not structure.offsets and len(set(keys)) == len(keys):  # a bag for each id, of which it uses some
+        of_key, in_order = dict(zip(keys, first_rows)), False
+        rows = bags.ids + structure.per_id([of_key.get(key, 0) for key in range(structure.keys)])
     else:
         firsts, counts = take(structure.first_bags, keys), take(structure.first_bags.diff(), keys)
         count = len(keys) * structure.stride if structure.is_rectangular else size_from(counts.sum())
@@ -65,9 +69,11 @@ def _pool_group(handle: Handle, bags: Bags, features: list[int], extents: list[i
     feature = tables.features[features[extents[0]]]
     table = tables.rows_of(feature.group)
     rows = rows.clamp(0, table.size(0) - 1)  # if the check failed
-    if tables.pools_in_float32 and table.dtype != torch.float32:
-        table, rows = take(table, rows).float(), count_to(rows.size(0), rows)
-    return _Pooled(_bags(table, rows, offsets, weights, feature.mean), extents, first_bags, reads == list(slots))
+    _, storage, output_type, _ = tables.groups[feature.group]
+    if output_type and storage.dtype != torch.float32:
+        table, rows = tables.floats_at(feature.group, rows), count_to(rows.size(0), rows)
+    pooled = converted(_bags(table, rows, offsets, weights, feature.mean), output_type or table.dtype)
+    return _Pooled(converted(pooled, torch.float32), extents, first_bags, in_order)
 
 
 def _bags(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
@@ -75,7 +81,7 @@ def _bags(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None, 
     weights = None if weights is None else converted(weights, table.dtype)
     pooled = torch.embedding_bag(table, rows, offsets, False, int(mean and not divides), False, weights)[0]
     if not divides:
-        return converted(pooled, torch.float32)
+        return pooled
     return pooled / torch.cat([differences(offsets), offsets.new_ones(1)]).clamp(min=1)[:, None]
 
 

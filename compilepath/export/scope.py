@@ -21,6 +21,7 @@ class Trace:
     failed: Tensor | None = None  # whether any check so far has
     watched: list[tuple[Tensor, int]] = field(default_factory=list)
     structures: dict[Any, Any] = field(default_factory=dict)
+    quantised: dict[int, Any] = field(default_factory=dict)  # the `PackedTables` of a plain table, by its weight's id
 
 
 current: ContextVar[Trace] = ContextVar("export_trace")
@@ -40,8 +41,8 @@ def watch(*tensors: Tensor | None) -> None:
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
-    trace = Trace()
+def tracing(quantised: dict[int, Any]) -> Iterator[None]:
+    trace = Trace(quantised=quantised)
     tokens = current.set(trace), EXPORTING.set(watch)
     try:
         yield

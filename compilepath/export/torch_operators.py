@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from compilepath.embedding.indices import with_checked_indices
 from compilepath.errors import ExportError
+from compilepath.export import plain_tables
 from compilepath.export.decompositions import BAD_ID, DECOMPOSITIONS, within
-from compilepath.export.scope import forbid
+from compilepath.export.scope import current, forbid
 from compilepath.export.structure import converted, count_to, differences, take
 from compilepath.frontend.fbgemm import aten as fbgemm
 
@@ -59,12 +60,9 @@ class _Checker:
 def _embedding(
     input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: float, **for_training: Any
 ) -> Tensor:
-    """Eager rescales the rows it reads, in place. A program's tables never change."""
-    rows = functional.embedding(within(input, weight.size(0), False, None, BAD_ID), weight)
-    if max_norm is None:
-        return rows
-    norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
-    return torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    ids, tables = within(input, weight.size(0), False, None, BAD_ID), current.get().quantised.get(id(weight))
+    rows = functional.embedding(ids, weight) if tables is None else converted(tables.floats_at(0, ids), weight.dtype)
+    return plain_tables.limited(rows, max_norm, norm_type)
 
 
 def _embedding_bag(
@@ -85,8 +83,11 @@ def _embedding_bag(
         wrong = (bounded != edges).any() | (differences(bounded) < 0).any() | late.any()
         forbid(wrong, "offsets fall, point past the ids, or do not begin at zero")
         offsets = offsets.masked_fill(wrong, 0)
-    weight = weight if max_norm is None else weight.renorm(options["norm_type"], 0, max_norm)
     options.update(sparse=False, scale_grad_by_freq=False)
+    tables = current.get().quantised.get(id(weight))
+    if tables is not None and offsets is not None:
+        return converted(plain_tables.embedding_bag(tables, ids, offsets, max_norm, options), weight.dtype)
+    weight = weight if max_norm is None else weight.renorm(options["norm_type"], 0, max_norm)
     return functional.embedding_bag(ids, weight, offsets, **options)
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,30 +12,39 @@ from torch.export import ExportedProgram
 from compilepath import frontend
 from compilepath._compat import export as compat
 from compilepath.errors import ExportError, InvalidBatchError
-from compilepath.export import graph, sizes
+from compilepath.export import conversion, graph, sizes
 from compilepath.export.arguments import CallSpec
 from compilepath.export.exported import Exported
 from compilepath.export.length import model_files, symbolic_len
 from compilepath.export.outputs import plain_output
-from compilepath.export.replica import replicate, unwrap
+from compilepath.export.replica import Replica, replicate, unwrap
 from compilepath.export.scope import tracing
 from compilepath.export.torch_operators import Operators
 
 
-def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping[str, Any] | None = None) -> Exported:
+def export(
+    model: Callable[..., Any],
+    example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    tables: Literal["int8", "int4", "fp16"] | None = None,
+) -> Exported:
     """A snapshot of `model` in evaluation mode, for batches of any size, that runs with torch alone.
 
     Args:
         model: A module, a compiled module, a module's method or a function. It is left as it is.
         example_args: The positional arguments of one call, as a tuple.
         example_kwargs: That call's keyword arguments.
+        tables: The type to store every embedding table in. `Exported.tables` gives the sizes and the errors.
     """
+    stored_type = conversion.stored_type(tables)
     args = example_args if type(example_args) in (tuple, list) else (example_args,)
     frontend.install()
     model = unwrap(model)
     arguments = CallSpec(model, args, example_kwargs or {})
     example = arguments.flatten(args, example_kwargs or {})
-    flat_model = _flat_model(replicate(model), arguments)
+    replica = replicate(model, stored_type)
+    flat_model = _flat_model(replica, arguments)
     failure: Exception | None = None
     for attempt in sizes.attempts(arguments.fields, example):
         try:
@@ -48,10 +57,12 @@ def export(model: Callable[..., Any], example_args: Any, example_kwargs: Mapping
             continue
         if arguments.has_constant_members:
             _ignore_unread_members(flat_model, attempt, arguments, program)
+        if tables is not None:
+            replica.warn_of_float_tables(program)
         graph.own_constants(program)
         compat.spread_messages(program)
         program.example_inputs = tuple(tensor.clone() for tensor in example), {}
-        exported = Exported(program, arguments, taken)
+        exported = Exported(program, arguments, taken, replica.reports)
         graph.refuse_foreign_operators(exported.program)
         for limit in taken.limits():
             warnings.warn(f"compilepath: the program rejects batches unless {limit}", stacklevel=2)
@@ -77,14 +88,14 @@ def _ignore_unread_members(
         torch.testing.assert_close(again.constants, program.constants, rtol=0, atol=0, equal_nan=True)
 
 
-def _flat_model(replica: Any, arguments: CallSpec) -> nn.Module:
-    owner = getattr(replica, "__self__", replica)
+def _flat_model(replica: Replica, arguments: CallSpec) -> nn.Module:
+    owner = getattr(replica.model, "__self__", replica.model)
     files = model_files(owner)
 
     def run(*tensors: Tensor) -> Any:
-        with tracing(), symbolic_len(files), Operators():
+        with tracing(replica.quantised()), symbolic_len(files), Operators():
             args, kwargs = arguments.rebuild(tensors)
-            return plain_output(replica(*args, **kwargs))
+            return plain_output(replica.model(*args, **kwargs))
 
     # torch.export names the inputs after the parameters of `forward`.
     names = ", ".join(field.name for field in arguments.fields)

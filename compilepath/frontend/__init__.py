@@ -17,11 +17,12 @@ _waiting = {
         "torchrec.sequences",
         "torchrec.positions",
         "torchrec.fused",
+        "torchrec.quantised",
         "torchrec.regroup",
         "torchrec.stateful",
         "torchrec.optim",
     ),
-    "fbgemm_gpu": ("fbgemm.tables", "fbgemm.fakes"),
+    "fbgemm_gpu": ("fbgemm.tables", "fbgemm.quantised", "fbgemm.fakes"),
 }
 
 

@@ -20,7 +20,7 @@ from compilepath.guard import Guard
 from compilepath.kernels.variant import TABLE_TYPES
 from compilepath.optim.backward import TrainedLookup
 
-_WIDEST = 1 << 16  # kernels keep several rows on a thread's stack
+WIDEST = 1 << 16  # kernels keep several rows on a thread's stack
 _PLAIN_OPTIONS = {"max_norm": None, "padding_idx": None, "scale_grad_by_freq": False}
 _OPTIONS: dict[type[nn.Module], Any] = {
     nn.Embedding: attrgetter(*_PLAIN_OPTIONS, "sparse"),
@@ -52,9 +52,9 @@ class Exportable(NamedTuple):
     """What export copies from a module."""
 
     layout: Layout
-    weights: Sequence[Tensor]  # a matrix for each table
+    weights: Sequence[Tensor]  # a matrix for each table; of bytes if it has a `TableSpec.storage`
     details: tuple[Any, ...]
-    pools_in_float32: bool = False  # otherwise in the tables' own type
+    parts: Sequence[nn.Module] = ()  # table modules inside it that these tables stand for
 
 
 class ModuleLookup(TrainedLookup):
@@ -123,8 +123,8 @@ def read_weight(name: str, weight: Any, guard: Guard) -> Tensor:
     guard.memory(weight)
     if weight.dtype not in TABLE_TYPES or not weight.is_contiguous() or not weight.size(-1):
         raise Unfusable(f"table {name!r} is not a contiguous float32, float16 or bfloat16 matrix")
-    if weight.dim() == 2 and weight.size(1) > _WIDEST:
-        raise Unfusable(f"table {name!r} has more than {_WIDEST} columns")
+    if weight.dim() == 2 and weight.size(1) > WIDEST:
+        raise Unfusable(f"table {name!r} has more than {WIDEST} columns")
     return weight
 
 

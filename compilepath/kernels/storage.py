@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-CODE_BITS = {torch.uint8: 8, torch.uint4: 4, torch.uint2: 2}  # the quantised types
+# The quantised types. torch's stubs lack the last two.
+INT8, INT4, INT2 = torch.uint8, torch.uint4, torch.uint2  # type: ignore[attr-defined]
+CODE_BITS = {INT8: 8, INT4: 4, INT2: 2}
 SCALE_AND_BIAS_BYTES = 4
 
 

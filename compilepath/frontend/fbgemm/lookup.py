@@ -1,5 +1,6 @@
 """Reads FBGEMM's table modules. Their tables are stretches of one flat buffer."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import ref
@@ -31,7 +32,7 @@ _ACTIONS = {
     OptimType.EXACT_ADAGRAD: Action.ADAGRAD,
     OptimType.EXACT_ROWWISE_ADAGRAD: Action.ROWWISE_ADAGRAD,
 }
-_CLAMPING = (BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value)
+CLAMPING = (BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value)
 
 
 class Details(NamedTuple):
@@ -41,6 +42,7 @@ class Details(NamedTuple):
     clamps: bool  # the module's own bounds check comes first
     uses_fbgemm: bool = False
     trains_mean: bool = False  # with weights, FBGEMM's backward pass leaves out the mean's divisor
+    serves: bool = False  # the module is for inference: it has no backward pass, and the id -1 is a row of zeros
 
 
 def _layout(module: Any) -> Layout:
@@ -68,11 +70,11 @@ def _details(module: Any, layout: Layout) -> Details:
         # On a CPU, the dense module sums its bags even when it is told not to pool.
         pooled=module.pooling_mode != PoolingMode.NONE or (module.use_cpu and not is_split),
         dtype=SparseType.from_int(module.output_dtype).as_dtype(),
-        clamps=is_split and module.bounds_check_mode_int in _CLAMPING,
+        clamps=is_split and module.bounds_check_mode_int in CLAMPING,
     )
 
 
-class _FlatLookup(ModuleLookup):
+class FlatLookup(ModuleLookup):
     fbgemm_reason = ""  # why FBGEMM's kernels serve the module, if they do
 
     def details(self, module: Any) -> tuple[Any, ...]:
@@ -88,10 +90,32 @@ class _FlatLookup(ModuleLookup):
         details = _details(module, layout)._replace(clamps=True)
         if not details.dtype.is_floating_point:
             raise ExportError(f"{type(module).__name__} cannot be exported with the output type {details.dtype}")
-        return Exportable(layout, module.split_embedding_weights(), details, pools_in_float32=True)
+        tables = tuple(table._replace(output_type=torch.float32) for table in layout.tables)
+        return Exportable(replace(layout, tables=tables), module.split_embedding_weights(), details)
+
+    def clamp_batch(self, ids: Tensor, offsets: Tensor, bags_per_key: Tensor | None) -> tuple[Tensor, Tensor]:
+        module: Any = self.module()
+        if ids.is_floating_point() or offsets.is_floating_point():
+            raise InvalidBatchError(f"ids and offsets must be integers, not {ids.dtype} and {offsets.dtype}")
+        ids, offsets = (
+            each.to(torch.int64, copy=True, memory_format=torch.contiguous_format) for each in (ids, offsets)
+        )
+        bags, features, variable = offsets.numel() - 1, len(module.feature_table_map), {}
+        if bags_per_key is not None:
+            counts = bags_per_key.sum(1).tolist()
+            if len(counts) != features or sum(counts) != bags or min(counts) < 0:
+                return ids, offsets  # beyond clamping; the check that follows says why
+            first_bags = torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(ids.device, non_blocking=True)
+            variable = {"B_offsets": first_bags, "max_B": max(counts)}
+        elif bags % features:
+            return ids, offsets
+        if bags:
+            mode, counter = module.bounds_check_mode_int, module.bounds_check_warning
+            torch.ops.fbgemm.bounds_check_indices(module.rows_per_table, ids, offsets, mode, counter, None, **variable)
+        return ids, offsets
 
 
-class DenseLookup(_FlatLookup):
+class DenseLookup(FlatLookup):
     """Its buffer is an ordinary parameter, which torch's optimizers train."""
 
     def read(self, module: Any, guard: Guard) -> TableSet:
@@ -100,7 +124,7 @@ class DenseLookup(_FlatLookup):
         return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]))
 
 
-class SplitLookup(_FlatLookup):
+class SplitLookup(FlatLookup):
     """Its optimizer is built in."""
 
     def read(self, module: Any, guard: Guard) -> TableSet:
@@ -128,27 +152,6 @@ class SplitLookup(_FlatLookup):
         target = Target(id(weights), action, read_weight("weights", weights, guard), state)
         update = BuiltInUpdate(target, module.learning_rate_tensor, settings[0].eps)
         return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), update)
-
-    def clamp_batch(self, ids: Tensor, offsets: Tensor, bags_per_key: Tensor | None) -> tuple[Tensor, Tensor]:
-        module: Any = self.module()
-        if ids.is_floating_point() or offsets.is_floating_point():
-            raise InvalidBatchError(f"ids and offsets must be integers, not {ids.dtype} and {offsets.dtype}")
-        ids, offsets = (
-            each.to(torch.int64, copy=True, memory_format=torch.contiguous_format) for each in (ids, offsets)
-        )
-        bags, features, variable = offsets.numel() - 1, len(module.feature_table_map), {}
-        if bags_per_key is not None:
-            counts = bags_per_key.sum(1).tolist()
-            if len(counts) != features or sum(counts) != bags or min(counts) < 0:
-                return ids, offsets  # beyond clamping; the check that follows says why
-            first_bags = torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(ids.device, non_blocking=True)
-            variable = {"B_offsets": first_bags, "max_B": max(counts)}
-        elif bags % features:
-            return ids, offsets
-        if bags:
-            mode, counter = module.bounds_check_mode_int, module.bounds_check_warning
-            torch.ops.fbgemm.bounds_check_indices(module.rows_per_table, ids, offsets, mode, counter, None, **variable)
-        return ids, offsets
 
     def run_fbgemm(
         self, ids: Tensor, offsets: Tensor, weights: Tensor | None, wanted: Tensor | None, bags_per_key: Tensor | None

@@ -22,7 +22,7 @@ from compilepath.frontend.module_lookup import ModuleSpec, adapt
 from compilepath.frontend.shim import is_exporting
 
 
-def _forward(
+def forward(
     original: Callable[..., Any],
     module: Any,
     indices: Tensor,
@@ -36,17 +36,18 @@ def _forward(
 ) -> Tensor:
     spec, weights, sizes = traced.spec_of(module), per_sample_weights, batch_size_per_feature_per_rank
     if reason := spec.obstacle or _obstacle_in_call(module, spec, weights, (*others, *named.values())):
-        if is_exporting():
-            raise ExportError(f"FBGEMM's own operators cannot be exported, and {reason}")
         further = () if total_unique_indices is None and not others else (total_unique_indices, *others)
         arguments = (indices, offsets, weights, feature_requires_grad, sizes, *further)
-        return traced.run_eagerly(reason, original, module, *arguments, **named)
-    dims, pooled, dtype, clamps, uses_fbgemm, trains_mean = spec.details
+        return run_own_forward(reason, original, module, *arguments, **named)
+    dims, pooled, dtype, clamps, uses_fbgemm, trains_mean, serves = spec.details
     assert pooled or sizes is None, "FBGEMM has no variable batch without pooling"
     handle, strides = traced.handle_of(module, spec), None if sizes is None else traced.strides_tensor(sizes)
     ids, weights = indices, weights if pooled else None
     if clamps:
         ids, offsets = clamp_bags(handle.detach(), ids, offsets, strides)
+    if serves:
+        present = ids != -1
+        ids, weights = ids * present, present.float() if weights is None else torch.where(present, weights.detach(), 0)
     bags, token = offsets.size(0) - 1, traced.constant_token(traced.numbered_keys(spec.features))
     raw = RawBags(ids, offsets.diff(), weights, strides)
     _, offsets, extents, _, _ = traced.checked_bags(handle, token, raw, 0, spec.features)
@@ -77,6 +78,12 @@ def _forward(
         extents, features = _extents_by_rank(extents, strides, dims), _repeated(spec.features, strides.size(1))
     flat = [size[0] * size[1]] if not pooled else size
     return pool(handle, ids, offsets, extents, weights, None, features, flat, ORDERED_SITES + site).view(size).to(dtype)
+
+
+def run_own_forward(reason: str, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_exporting():
+        raise ExportError(f"FBGEMM's own operators cannot be exported, and {reason}")
+    return traced.run_eagerly(reason, original, module, *args, **kwargs)
 
 
 def _obstacle_in_call(module: Any, spec: ModuleSpec, weights: Tensor | None, further: tuple[Any, ...]) -> str:
@@ -111,5 +118,5 @@ def _extents_by_rank(extents: Tensor, strides: Tensor, dims: tuple[int, ...]) ->
 
 
 def install() -> None:
-    adapt(SplitTableBatchedEmbeddingBagsCodegen, SplitLookup, _forward)
-    adapt(DenseTableBatchedEmbeddingBagsCodegen, DenseLookup, _forward)
+    adapt(SplitTableBatchedEmbeddingBagsCodegen, SplitLookup, forward)
+    adapt(DenseTableBatchedEmbeddingBagsCodegen, DenseLookup, forward)

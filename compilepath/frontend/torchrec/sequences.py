@@ -1,15 +1,16 @@
 """TorchRec's `EmbeddingCollection`. Each feature is looked up on its own, so an unread one drops out of the graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
-from torchrec import EmbeddingCollection
+from torchrec import EmbeddingCollection, JaggedTensor
 
 from compilepath.embedding.ops.jagged import copy_of_run, read_size
 from compilepath.embedding.ops.sequences import padded_sequence, sequence_lengths, sequence_rows
-from compilepath.frontend.module_lookup import adapt
+from compilepath.frontend.module_lookup import ModuleSpec, adapt
 from compilepath.frontend.shim import is_exporting
 from compilepath.frontend.torchrec.bags import CollectionLookup, checked_batch, obstacle_to
 from compilepath.frontend.torchrec.batch import raw_bags, trace_bag_count
@@ -29,6 +30,15 @@ def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
     spec = spec_of(module)
     if obstacle := obstacle_to(spec, features):
         return run_eagerly(obstacle, original, module, features)
+    names = [name for of_table in module.embedding_names_by_table() for name in of_table]
+    outputs = [(name, key, dim) for name, (key, dim) in zip(names, spec.details)]
+    return sequences_of(module, spec, features, outputs, torch.float32)
+
+
+def sequences_of(
+    module: Any, spec: ModuleSpec, features: Any, outputs: Sequence[tuple[str, str, int]], dtype: torch.dtype
+) -> dict[str, JaggedTensor]:
+    """`outputs` has the name, key and embedding dim of each feature."""
     handle, (ids, offsets, extents, _, inverse), samples = checked_batch(module, spec, features)
     raw, need_indices = raw_bags(features, weighted=False), module.need_indices()
     # Training refuses inverse indices that would change anything. Export, like eager, ignores them.
@@ -41,7 +51,7 @@ def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
 
     def rows_and_ids(index: int, key: str, dim: int) -> tuple[Tensor, Tensor | None]:
         count = read_size(counts[index], f"ids[{key}]")
-        rows = sequence_rows(handle, ids, offsets, extents, index, dim, new_site(), count)
+        rows = sequence_rows(handle, ids, offsets, extents, index, dim, new_site(), count).to(dtype)
         return rows, copy_of_run(ids, firsts, index, count) if need_indices else None
 
     def lengths(index: int, key: str) -> Tensor:
@@ -49,14 +59,14 @@ def _forward(original: Callable[..., Any], module: Any, features: Any) -> Any:
 
     def padded(index: int, key: str, dim: int, desired_length: int | None, padding: float) -> Tensor:
         length = padded_length(partial(lengths, index, key), desired_length)
-        return padded_sequence(handle, ids, offsets, extents, index, dim, new_site(), bags(key), length, padding)
+        rows = padded_sequence(handle, ids, offsets, extents, index, dim, new_site(), bags(key), length, padding)
+        return rows.to(dtype)
 
-    names = [name for of_table in module.embedding_names_by_table() for name in of_table]
     return {
         name: jagged_tensor(
             partial(rows_and_ids, index, key, dim), partial(lengths, index, key), partial(padded, index, key, dim)
         )
-        for index, (name, (key, dim)) in enumerate(zip(names, spec.details))
+        for index, (name, key, dim) in enumerate(outputs)
     }
 
 
