@@ -68,3 +68,13 @@ def inputs(seed, ranks=0, weighted=False, longest=4):
     offsets = torch.tensor([0, *itertools.accumulate(choose.randint(0, longest) for _ in range(bags))])
     ids = torch.randint(0, ROWS, (int(offsets[-1]),), generator=generator)
     return ids, offsets, torch.rand(len(ids), generator=generator) if weighted else None, sizes
+
+
+def with_adam(tables, optimizer):
+    """Gives CPU tables the optimizer and its state as FBGEMM lays them out on CUDA. It has no Adam on a CPU."""
+    per_row = sum(rows for rows, *_ in tables.embedding_specs)
+    tables.optimizer, tables.momentum1_host.data = optimizer, torch.zeros(len(tables.weights_host))
+    tables.register_buffer(
+        "momentum2_host", torch.zeros(len(tables.weights_host) if optimizer == OptimType.ADAM else per_row)
+    )
+    return tables

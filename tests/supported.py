@@ -93,7 +93,9 @@ FBGEMM = {
     ),
     "No pooling": on_fbgemm(lambda: fb.split_tables((8, 8), pooling_mode=PoolingMode.NONE)),
     "Mean pooling with weights": on_fbgemm(lambda: fb.split_tables(pooling_mode=PoolingMode.MEAN), weighted=True),
-    "Weight decay": on_fbgemm(lambda: fb.split_tables(**fb.DECAYING), ranks=1, weighted=True),
+    "Weight decay": on_fbgemm(
+        lambda: fb.split_tables((8,), tables_of_features=(0, 0, 0), **fb.DECAYING), ranks=1, weighted=True
+    ),
     "Half-precision tables": on_fbgemm(lambda: fb.split_tables(**HALF), close={"rtol": 1e-2, "atol": 1e-2}),
     "`DenseTableBatchedEmbeddingBagsCodegen`": on_fbgemm(fb.dense_tables, optimize=adam, weighted=True),
 }

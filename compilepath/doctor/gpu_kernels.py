@@ -6,7 +6,8 @@ import torch
 
 from compilepath.doctor.diagnosis import Diagnosis, Level, pip
 from compilepath.doctor.stack import SoftwareStack
-from compilepath.kernels.variant import Action, Pooling, Variant
+from compilepath.kernels.storage import INT4, Storage
+from compilepath.kernels.variant import Action, Decay, Options, Pooling, Variant
 
 # Every kernel, action, type and option occurs at least once. A step checks the very variants that it uses.
 _VARIANTS = (
@@ -16,6 +17,10 @@ _VARIANTS = (
     Variant(Action.ADAGRAD, torch.bfloat16, 64, Pooling.MEAN, torch.int64, False, False, long_keys=True),
     Variant(Action.ROWWISE_ADAGRAD, torch.float32, 64, Pooling.SUM, torch.int64, True, True, masked=True),
     Variant(Action.SPARSE_ADAM, torch.float32, 64, Pooling.SUM, torch.int64, False, False, scaled=True),
+    Variant(Action.POOL, torch.float32, 64, Pooling.SUM, torch.int32, False, False, storage=Storage(INT4, 48)),
+    Variant(Action.PARTIAL_ROWWISE_ADAM, torch.float16, 64, Pooling.SUM, torch.int64, False, False)._replace(
+        output_type=torch.float32, state_type=torch.float32, options=Options(stochastic=True, decay=Decay.DECOUPLED)
+    ),
     Variant(Action.SQUARED_NORM, torch.float32, 64, Pooling.SUM, torch.int64, weighted=False, variable=False),
 )
 

@@ -22,7 +22,7 @@ class TableSpec(NamedTuple):
     offset: int = 0  # in elements, where several tables share one flat parameter
     rows_before: int = 0  # likewise, for state with one number per row
     storage: Storage | None = None  # where the parameter is a buffer of bytes; otherwise rows are of its type
-    output_type: torch.dtype | None = None  # that pooled rows are rounded to; otherwise the table's, as in ATen
+    output_type: torch.dtype | None = None  # that pooled rows and gradients are rounded to; otherwise the table's
 
     def value_type(self, weight: torch.Tensor) -> torch.dtype:
         """Of the elements that its rows stand for, given its parameter."""
@@ -42,6 +42,7 @@ class Layout:
     features: tuple[Feature, ...]
     weighted: bool  # a batch must have weights
     aligned: bool = True  # each feature gives one row per sample; otherwise bag counts may differ
+    max_gradient: float | None = None  # each element of the pooled rows' gradient is clamped to it
 
     @property
     def dim(self) -> int:

@@ -125,6 +125,10 @@ class TableSet:
             selection.batch = (id(self), key[-1]) if key[-1] < 0 else None
         return self._selections[key]
 
+    def clipped(self, call: Call) -> Call:
+        limit = self.layout.max_gradient
+        return call if limit is None else call._replace(grad=call.grad.clamp(-limit, limit))
+
     def remember(self, key: tuple[object, ...], plan: Any) -> Any:
         """Keeps something that was worked out for these tables, in `plans`, for as long as they are valid."""
         if len(self.plans) >= _REMEMBERED:

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from compilepath.embedding.spec import Feature, TableSpec
 from compilepath.embedding.tables import TableSet, address_in, descriptor
 from compilepath.kernels import transfers
 from compilepath.kernels.formula import MAX_STATES, Formula
-from compilepath.kernels.variant import Action, Pooling
+from compilepath.kernels.variant import STATES, Action, Decay, Options, Pooling, Variant
 
 
 class Sweep(NamedTuple):
@@ -31,6 +32,8 @@ class Target(NamedTuple):
     destination: Tensor  # the table, or a buffer of its shape
     state: Sequence[Tensor] = ()
     sweep: Sweep | None = None
+    options: Options = Options()  # a target that has any is the only one of its update; see `UpdateArgs`
+    undecayed: frozenset[int] = frozenset()  # the offsets of its tables that `options.decay` leaves out
 
     def sweep_fields(self, index: int = 0, first_key: int = 0) -> tuple[int, ...]:
         """A row of `Targets.sweep_descriptor`."""
@@ -64,24 +67,43 @@ class TargetTable(NamedTuple):
     uses: slice  # of `Targets.uses`
     first_key: int  # the rows of all tables are numbered end to end, so that one sort serves them all
 
-    @property
-    def state_offset(self) -> int:
-        return self.table.rows_before if self.target.action == Action.ROWWISE_ADAGRAD else self.table.offset
+    def states(self) -> list[tuple[Tensor, int, int]]:
+        """Each state tensor, with where this table's part begins and its elements per row."""
+        by_row, table = STATES.get(self.target.action, repeat(False)), self.table
+        return [
+            (tensor, table.rows_before, 1) if is_by_row else (tensor, table.offset, table.dim)
+            for tensor, is_by_row in zip(self.target.state, by_row)
+        ]
 
     def addresses(self) -> tuple[int, ...]:
         """Of the destination and of two state tensors; 0 for one that is absent."""
-        state = [address_in(tensor, self.state_offset) for tensor in self.target.state]
+        state = [address_in(tensor, offset) for tensor, offset, _ in self.states()]
         return (address_in(self.target.destination, self.table.offset), *state, 0, 0)[:3]
 
 
 class TargetGroup(NamedTuple):
-    """The tables that one backward launch serves."""
+    """The tables that one backward launch serves. All but `tables` are as in `Variant`."""
 
     action: Action
     table_type: torch.dtype
     dim: int
-    pooling: Pooling
-    tables: slice  # of `Targets.tables`
+    output_type: torch.dtype | None
+    state_type: torch.dtype | None
+    options: Options
+    pooling: Pooling = Pooling.SUM
+    tables: slice = slice(0)  # of `Targets.tables`
+
+    @classmethod
+    def of(cls, target: Target, table: TableSpec) -> "TargetGroup":
+        table_type, options = target.destination.dtype, target.options
+        state_type = next((each.dtype for each in target.state if each.dtype != table_type), None)
+        options = options._replace(decay=Decay.NONE) if table.offset in target.undecayed else options
+        return cls(target.action, table_type, table.dim, table.output_type, state_type, options)
+
+    def variant(self, action: Action | None, *of_call: Any) -> Variant:
+        """`action` replaces its own. `of_call` has the fields of `Variant` from `id_type` on."""
+        variant = Variant(action or self.action, self.table_type, self.dim, self.pooling, *of_call)
+        return variant._replace(output_type=self.output_type, state_type=self.state_type, options=self.options)
 
 
 class Targets:
@@ -131,7 +153,7 @@ class Targets:
         assert sweep is not None
         return sweep.formula
 
-    def add_group(self, action: Action, table_type: torch.dtype, dim: int, members: "list[_Member]") -> None:
+    def add_group(self, group: TargetGroup, members: "list[_Member]") -> None:
         first_table, first_use = len(self.tables), len(self.uses)
         for target, index, table, readings in members:
             uses = slice(len(self.uses), len(self.uses) + len(readings))
@@ -141,7 +163,7 @@ class Targets:
             self.tables.append(TargetTable(target, index, table, uses, self.rows))
             self.rows += table.rows
         pooling = Pooling(any(use.mean for use in self.uses[first_use:]))
-        self.groups.append(TargetGroup(action, table_type, dim, pooling, slice(first_table, len(self.tables))))
+        self.groups.append(group._replace(pooling=pooling, tables=slice(first_table, len(self.tables))))
 
 
 _Reading = tuple[int, int, Feature]  # a call, and a feature with its index in that call's layout
@@ -149,9 +171,13 @@ _Member = tuple[Target, int, TableSpec, list[_Reading]]
 
 
 class UpdateArgs(NamedTuple):
-    """The numbers of one update, on the tables' device."""
+    """The numbers of one update, on the tables' device.
 
-    coefficients: Tensor  # float32; for each target: rate, epsilon, 1 - beta1, 1 - beta2, gradient sign
+    For each target, `coefficients` has: rate, epsilon, 1 - beta1, 1 - beta2, gradient sign. For a target with
+    `Options`, there follow: the share that decays, the largest norm, and the seed and the count for rounding.
+    """
+
+    coefficients: Tensor  # float32
     scale: Tensor | None = None  # multiplies every gradient
     valid: Tensor | None = None  # when false, nothing is written
 
@@ -165,12 +191,12 @@ def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> Targ
             for position, feature in tables.uses[parameter]:
                 table = tables.layout.tables[feature.table]._replace(name="")  # one table may go by several names
                 readings[parameter][table].append((call, position, feature))
-    members: dict[tuple[Action, torch.dtype, int, Formula | None], list[_Member]] = defaultdict(list)
+    members: dict[tuple[Any, ...], list[_Member]] = defaultdict(list)
     for index, target in enumerate(targets):
         for table, own in readings[target.table].items():
             formula = None if target.sweep is None else target.sweep.formula
-            members[target.action, target.destination.dtype, table.dim, formula].append((target, index, table, own))
+            members[(*TargetGroup.of(target, table)[:-2], formula)].append((target, index, table, own))
     grouped = Targets(called)
-    for (action, table_type, dim, _), own_members in members.items():
-        grouped.add_group(action, table_type, dim, own_members)
+    for (*kind, _), own_members in members.items():
+        grouped.add_group(TargetGroup(*kind), own_members)
     return grouped

@@ -19,6 +19,32 @@ class Action(IntEnum):
     SPARSE_ADAM = 5
     SQUARED_NORM = 6
     COLLECT = 7  # lists it, for a sweep of the whole table
+    PARTIAL_ROWWISE_ADAM = 8
+
+
+# For each of an action's state tensors, whether it has one number per row. Otherwise it has one per element.
+STATES = {
+    Action.ADAGRAD: (False,),
+    Action.ROWWISE_ADAGRAD: (True,),
+    Action.SPARSE_ADAM: (False, False),
+    Action.PARTIAL_ROWWISE_ADAM: (False, True),
+}
+
+
+class Decay(IntEnum):
+    """Of the rows that have a gradient."""
+
+    NONE = 0
+    L2 = 1  # adds a share of the row to its gradient
+    DECOUPLED = 2  # takes a share off the row
+
+
+class Options(NamedTuple):
+    """What an update does besides its action."""
+
+    stochastic: bool = False  # rounds the new row to the table's type at random, without bias
+    decay: Decay = Decay.NONE
+    limits_norm: bool = False  # of the new row
 
 
 class Pooling(IntEnum):
@@ -44,10 +70,12 @@ class Variant(NamedTuple):
     long_keys: bool = False  # the rows of all tables cannot be numbered in 32 bits
     scaled: bool = False  # by clipping
     masked: bool = False  # by the flag of a check
-    # Both languages' forward kernels are specialised on these. The first two are `TableSpec`'s.
+    # Both languages are specialised on these. The first two are `TableSpec`'s.
     storage: Storage | None = None
     output_type: torch.dtype | None = None
     pooled_type: torch.dtype = torch.float32  # of the tensor that holds the pooled rows
+    state_type: torch.dtype | None = None  # otherwise the table's
+    options: Options = Options()
 
     @property
     def rows_stored_as(self) -> Storage:
@@ -62,6 +90,10 @@ class Variant(NamedTuple):
             "ROW_BYTES": self.rows_stored_as.row_bytes,
             "OUTPUT_TYPE": TABLE_TYPES.index(self.output_type or self.table_type),
             "POOLED_TYPE": TABLE_TYPES.index(self.pooled_type),
+            "STATE_TYPE": TABLE_TYPES.index(self.state_type or self.table_type),
+            "STOCHASTIC": int(self.options.stochastic),
+            "DECAY": int(self.options.decay),
+            "LIMITS_NORM": int(self.options.limits_norm),
             "DIM": self.dim,
             "MEAN": int(self.pooling),
             "ID_BITS": 8 * self.id_type.itemsize,

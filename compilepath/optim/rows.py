@@ -1,6 +1,7 @@
 """Turns the gradients of lookups into row updates, norms, or whole gradients."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Target, Targets, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action
+from compilepath.optim.built_in import BuiltInUpdate
 from compilepath.optim.rules import RowCoefficients
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import Slot
@@ -148,6 +150,9 @@ class CallKeeper:
 
 def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], valid: Tensor | None = None) -> None:
     """A module with a built-in optimizer updates once per call, unmerged, as it does in eager."""
+    for update, count in Counter(tables.own_update for tables in called).items():
+        if isinstance(update, BuiltInUpdate):
+            update.begin(count, valid)
     for tables, call in zip(called, calls):
         if tables.own_update is not None:
             tables.own_update(tables, call, valid)

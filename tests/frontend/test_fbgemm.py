@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import BoundsCheckMode, OptimType, PoolingMode
-from fbgemm_models import DECAYING, ROWS, Model, dense_tables, inputs, split_tables
+from fbgemm_models import ROWS, Model, dense_tables, inputs, split_tables
 from support import CLOSE, Pair, graphs_compiled, loop_step, plain_sgd
 from torch import nn
 
@@ -101,11 +101,13 @@ def test_dense_tables_take_variable_batches():
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize("options", [{}, DECAYING], ids=["generated", "fbgemm"])
-def test_inference_changes_nothing(options):
-    model = Model(split_tables(**options))
+@pytest.mark.parametrize("kernels", ["auto", "fbgemm"])
+def test_inference_changes_nothing(kernels):
+    model = Model(split_tables())
     with torch.no_grad():
-        torch.testing.assert_close(compilepath.compile(model)(*inputs(0, 1)), model(*inputs(0, 1)), **CLOSE)
+        torch.testing.assert_close(
+            compilepath.compile(model, kernels=kernels)(*inputs(0, 1)), model(*inputs(0, 1)), **CLOSE
+        )
     assert not model.tables.momentum1_host.any()
 
 

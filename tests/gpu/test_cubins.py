@@ -15,7 +15,7 @@ from compilepath._compat.triton import OPTIONS
 from compilepath.embedding.launch.triton import launch, trial
 from compilepath.kernels.storage import Storage
 from compilepath.kernels.triton.tiles import Build, candidates, untuned
-from compilepath.kernels.variant import TABLE_TYPES, Action, Pooling, Variant
+from compilepath.kernels.variant import TABLE_TYPES, Action, Decay, Options, Pooling, Variant
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="kernels were declared for the interpreter"
@@ -121,7 +121,10 @@ def test_every_tile_is_lean_and_moves_whole_vectors(compiled, tmp_path, architec
             if name in ROW_KERNELS and variant.alignment == 16:
                 assert narrow_row_bits(kernel, build) <= 0, (name, tile)
             terms |= terms_of_reductions(kernel)
-    sums_rows = action in (Action.ROWWISE_ADAGRAD, Action.WEIGHT_GRADIENT, Action.SQUARED_NORM) and width > 1
+    sums_rows = (
+        action in (Action.ROWWISE_ADAGRAD, Action.PARTIAL_ROWWISE_ADAM, Action.WEIGHT_GRADIENT, Action.SQUARED_NORM)
+        and width > 1
+    )
     assert terms == ({2} if sums_rows else set())
 
 
@@ -161,3 +164,12 @@ def test_quantised_rows_are_pooled_without_spilling(compiled, tmp_path, stored_t
     for tile in candidates(variant):
         kernels = compiled(90, launches_of(Build(variant, tile)))
         assert kernels and not any(resources(each, tmp_path)[1] for each in kernels.values())
+
+
+@pytest.mark.parametrize("action", [Action.ROWWISE_ADAGRAD, Action.PARTIAL_ROWWISE_ADAM], ids=lambda each: each.name)
+def test_an_update_with_every_option_does_not_spill(compiled, tmp_path, action):
+    options = Options(stochastic=True, decay=Decay.DECOUPLED, limits_norm=True)
+    variant = variant_of(action, torch.float16, 128, full=False)
+    variant = variant._replace(output_type=torch.float32, state_type=torch.float32, options=options)
+    kernels = compiled(90, launches_of(untuned(variant)))
+    assert kernels and not any(resources(each, tmp_path)[1] for each in kernels.values())

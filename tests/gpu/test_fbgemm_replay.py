@@ -9,16 +9,17 @@ import compilepath
 pytest.importorskip("fbgemm_gpu")
 
 import fbgemm_models as models
+from fbgemm_gpu.split_embedding_configs import SparseType
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.errors.SlowPathWarning")
 
 
-def tables_on(device):
+def tables_on(device, **options):
     if device.type == "cpu":
-        return models.split_tables()
+        return models.split_tables(**options)
     specs = [(models.ROWS, width, models.EmbeddingLocation.DEVICE, models.ComputeDevice.CUDA) for width in (8, 4)]
     return models.SplitTableBatchedEmbeddingBagsCodegen(
-        specs, [0, 0, 1], optimizer=models.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1, eps=1e-3
+        specs, [0, 0, 1], optimizer=models.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1, eps=1e-3, **options
     )
 
 
@@ -52,3 +53,17 @@ def test_a_replay_follows_the_modules_rate_and_its_bounds_check(device, graphs):
     states = [(each.tables.split_embedding_weights(), each.tables.split_optimizer_states()) for each in (ours, eager)]
     torch.testing.assert_close(*states, **CLOSE)
     assert graphs == {"recorded": 1, "replayed": 4}
+
+
+def test_a_replay_rounds_as_the_step_does_without_one(device, graphs):
+    weights = []
+    for mode in ("reduce-overhead", None):
+        torch.manual_seed(0)
+        model = models.Model(tables_on(device, weights_precision=SparseType.FP16)).to(device)
+        step = compilepath.compile_step(model, torch.optim.SGD([model.gain], 0.1), kernels="triton", mode=mode)
+        for _ in range(5):
+            step(*inputs(0, device))
+        weights.append(model.tables.split_embedding_weights())
+        assert model.tables.iter == 5
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert graphs["replayed"] >= 2

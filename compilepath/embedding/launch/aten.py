@@ -15,9 +15,10 @@ from compilepath.embedding.launch.aten_check import between, positions
 from compilepath.embedding.launch.aten_check import check as check
 from compilepath.embedding.quantised import decode
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Targets, TargetTable, UpdateArgs
+from compilepath.embedding.targets import TargetGroup, Targets, TargetTable, UpdateArgs
 from compilepath.kernels import transfers
-from compilepath.kernels.variant import Action
+from compilepath.kernels.rounding import round_stochastically
+from compilepath.kernels.variant import STATES, Action, Decay
 
 LANGUAGE = "aten"
 
@@ -79,7 +80,7 @@ def pool(tables: TableSet, bags: Bags, out: Tensor) -> None:
             out[:, column : column + dim].copy_(torch.where(exists[:, None], pooled[own_bags], 0))
 
 
-def _gradient_of_ids(call: Call, feature: _FeatureOfCall, column: int, dim: int, table_type: torch.dtype) -> Tensor:
+def _gradient_of_ids(call: Call, feature: _FeatureOfCall, column: int, dim: int, rounding: torch.dtype) -> Tensor:
     """Before their weights. The rows of other features' ids mean nothing."""
     bags, grad = call
     if not grad.numel():
@@ -90,16 +91,18 @@ def _gradient_of_ids(call: Call, feature: _FeatureOfCall, column: int, dim: int,
     else:
         own_bags, exists = feature.bags_of_samples(bags.inverse, len(grad))
         rows = _sum_into(len(bags.offsets) - 1, own_bags, grad[:, column : column + dim], exists)[feature.bags]
-    return rows.to(table_type).float() / feature.divisors[feature.bags]
+    return rows.to(rounding).float() / feature.divisors[feature.bags]
 
 
 def weight_gradient(tables: TableSet, call: Call) -> Tensor:
     total = call.grad.new_zeros(call.bags.ids.shape)
     for index, (_, table, column, mean) in enumerate(tables.layout.features):
-        _, rows, dim, offset, *_ = tables.layout.tables[table]
+        _, rows, dim, offset, *_, output_type = tables.layout.tables[table]
         if rows:
             weight, feature = _rows(tables.weights[table], offset, rows, dim), _FeatureOfCall.of(call.bags, index, mean)
-            products = _gradient_of_ids(call, feature, column, dim, weight.dtype) * weight[feature.ids].float()
+            products = (
+                _gradient_of_ids(call, feature, column, dim, output_type or weight.dtype) * weight[feature.ids].float()
+            )
             total += torch.where(feature.own, products.sum(1), 0)
     return total
 
@@ -116,7 +119,7 @@ class _Merged(NamedTuple):
 
 def _merged(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> Iterator[_Merged]:
     for table in targets.tables:
-        (_, rows, dim, *_), table_type = table.table, table.target.destination.dtype
+        (_, rows, dim, *_), rounding = table.table, table.table.output_type or table.target.destination.dtype
         uses = [
             (use, _FeatureOfCall.of(calls[use.call].bags, use.feature, use.mean)) for use in targets.uses[table.uses]
         ]
@@ -130,12 +133,12 @@ def _merged(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> Iterat
         grads = step.coefficients.new_zeros((len(ids), dim))
         for use, feature in uses:
             call = calls[use.call]
-            own = _gradient_of_ids(call, feature, use.column, dim, table_type)
+            own = _gradient_of_ids(call, feature, use.column, dim, rounding)
             own = own if call.bags.weights is None else own * call.bags.weights[:, None]
             grads += _sum_into(len(ids), torch.searchsorted(ids, feature.ids), own, feature.own)[:-1]
-        numbers = step.coefficients.reshape(-1, 5)[table.target_index]
+        numbers = step.coefficients.flatten()[5 * table.target_index :]
         grads = grads * numbers[4] if step.scale is None else grads * numbers[4] * step.scale
-        yield _Merged(table, numbers, ids, grads.to(table_type).float(), ids < rows)
+        yield _Merged(table, numbers, ids, grads.to(rounding).float(), ids < rows)
 
 
 def squared_norm(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> tuple[Tensor, None]:
@@ -145,28 +148,36 @@ def squared_norm(targets: Targets, calls: Sequence[Call], step: UpdateArgs) -> t
 
 def merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: object = None) -> None:
     for table, numbers, ids, grads, real in _merged(targets, calls, step):
-        (_, action, destination, state, _), (_, rows, dim, offset, *_) = table.target, table.table
-        state_dim = 1 if action == Action.ROWWISE_ADAGRAD else dim
-        tensors = [_rows(destination, offset, rows, dim)]
-        tensors += [_rows(each, table.state_offset, rows, state_dim) for each in state]
+        target, (_, rows, dim, offset, *_) = table.target, table.table
+        tensors = [_rows(target.destination, offset, rows, dim)]
+        tensors += [_rows(each, first, rows, columns) for each, first, columns in table.states()]
         # What is not real repeats the first row's write. If that is not real either, the last row is written as it is.
         source = torch.where(real, positions(len(ids), ids), 0)
         ids, changes = ids[source].clamp(max=rows - 1), real[0] if step.valid is None else real[0] & step.valid
         olds = [each[ids] for each in tensors]
-        news = _apply(action, grads[source], numbers, *(each.float() for each in olds))
-        for tensor, old, new in zip(tensors, olds, news):
+        options, (weight, *state) = TargetGroup.of(target, table.table).options, (each.float() for each in olds)
+        grad = grads[source] + numbers[5] * weight if options.decay == Decay.L2 else grads[source]
+        weight = weight - numbers[5] * weight if options.decay == Decay.DECOUPLED else weight
+        weight, *state = _apply(target.action, grad, numbers, weight, *state)
+        if options.limits_norm:
+            norms = weight.norm(dim=1, keepdim=True)
+            weight = torch.where(norms > numbers[6], weight * (numbers[6] / norms), weight)
+        if options.stochastic:
+            weight = round_stochastically(weight, olds[0].dtype, numbers[7], numbers[8], table.first_key + ids)
+        for tensor, old, new in zip(tensors, olds, (weight, *state)):
             tensor.index_put_((ids,), torch.where(changes, new.to(old.dtype), old))
 
 
 def _apply(action: Action, grad: Tensor, numbers: Tensor, weight: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
     """The new weights and state."""
-    rate, epsilon, first_share, second_share, _ = numbers
+    rate, epsilon, first_share, second_share = numbers[:4]
     if action == Action.SGD:
         return (weight - rate * grad,)
-    if action == Action.SPARSE_ADAM:
-        mean, square = state[0] + (grad - state[0]) * first_share, state[1] + (grad * grad - state[1]) * second_share
+    squares = (grad * grad).mean(1, keepdim=True) if STATES[action][-1] else grad * grad
+    if len(state) == 2:
+        mean, square = state[0] + (grad - state[0]) * first_share, state[1] + (squares - state[1]) * second_share
         return weight - rate * (mean / (square.sqrt() + epsilon)), mean, square
-    total = state[0] + (grad * grad if action == Action.ADAGRAD else (grad * grad).mean(1, keepdim=True))
+    total = state[0] + squares
     return weight - rate * (grad / (total.sqrt() + epsilon)), total
 
 
@@ -174,7 +185,7 @@ def sweep(
     targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: object = None
 ) -> None:
     merged = {each.table.target_index: each for each in _merged(targets, calls, transfers.keep(targets.as_summed))}
-    for (_, _, destination, state, how), index, *_ in targets.tables:
+    for (_, _, destination, state, how, *_), index, *_ in targets.tables:
         assert how is not None
         tensors = [each.data for each in (destination, *state)]
         weight, *olds = (each.float() for each in tensors)

@@ -30,7 +30,7 @@ _ENTRY_POINTS = {
 
 @functools.cache
 def _kernel(variant: Variant) -> Callable[..., int]:
-    templates, name, arguments = _ENTRY_POINTS.get(variant.action, (("backward.cpp",), "merge", 8))
+    templates, name, arguments = _ENTRY_POINTS.get(variant.action, (("rounding.h", "backward.cpp"), "merge", 8))
     return build.entry_point(build.load(build.render(("rows.h", *templates), variant.constants())), name, arguments)
 
 
@@ -141,7 +141,7 @@ def _merge_launches(
 
     def launcher(group: TargetGroup) -> Callable[[int], None]:
         kind = (same_type[0].bags.ids.dtype, weighted, variable)
-        kernel = _kernel(Variant(action or group.action, group.table_type, group.dim, group.pooling, *kind))
+        kernel = _kernel(group.variant(action, *kind))
 
         def launch(out: int, calls: Sequence[Call] = same_type) -> None:  # which must outlive it
             tables = _rows_for(group, targets.table_descriptor)

@@ -103,7 +103,7 @@ def _weight_gradient(handle: Tensor, grad: Tensor, *arguments: Any) -> Tensor:
     lookup = owner_of(handle)
     lookup.refresh()  # the user's code has run since the forward pass
     tables = lookup.tables.select(features)
-    return tables.kernels.weight_gradient(tables, usable_call(grad, *bags))
+    return tables.kernels.weight_gradient(tables, tables.clipped(usable_call(grad, *bags)))
 
 
 weight_gradient = define(

@@ -8,7 +8,6 @@ from weakref import ref
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     BoundsCheckMode,
-    EmbeddingLocation,
     OptimType,
     PoolingMode,
     SparseType,
@@ -16,22 +15,15 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
-from compilepath._compat.modules import parameters_of, tensor_holder
+from compilepath._compat.modules import parameters_of
 from compilepath.embedding.batch import Call
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Target
 from compilepath.errors import ExportError, InvalidBatchError, log
+from compilepath.frontend.fbgemm.optimizer import beyond_our_kernels, buffer_of, read_update
 from compilepath.frontend.module_lookup import Exportable, ModuleLookup, Unfusable, read_weight
 from compilepath.guard import Guard
-from compilepath.kernels.variant import Action
-from compilepath.optim.built_in import BuiltInUpdate
 
-_ACTIONS = {
-    OptimType.EXACT_SGD: Action.SGD,
-    OptimType.EXACT_ADAGRAD: Action.ADAGRAD,
-    OptimType.EXACT_ROWWISE_ADAGRAD: Action.ROWWISE_ADAGRAD,
-}
 CLAMPING = (BoundsCheckMode.WARNING.value, BoundsCheckMode.IGNORE.value)
 
 
@@ -54,7 +46,11 @@ def _layout(module: Any) -> Layout:
     specs = [spec[:2] for spec in module.embedding_specs]
     names = getattr(module, "table_names", None) or [f"table {index}" for index in range(len(specs))]
     rows_before = accumulate((rows for rows, _ in specs), initial=0)
-    tables = tuple(TableSpec(name, *spec, *place) for name, spec, *place in zip(names, specs, offsets, rows_before))
+    # Whatever the tables' type, FBGEMM sums rows and gradients in float32.
+    tables = tuple(
+        TableSpec(name, *spec, *place)._replace(output_type=torch.float32)
+        for name, spec, *place in zip(names, specs, offsets, rows_before)
+    )
     columns = accumulate((tables[table].dim for table in feature_tables), initial=0)
     mean = module.pooling_mode == PoolingMode.MEAN
     features = tuple(
@@ -90,8 +86,7 @@ class FlatLookup(ModuleLookup):
         details = _details(module, layout)._replace(clamps=True)
         if not details.dtype.is_floating_point:
             raise ExportError(f"{type(module).__name__} cannot be exported with the output type {details.dtype}")
-        tables = tuple(table._replace(output_type=torch.float32) for table in layout.tables)
-        return Exportable(replace(layout, tables=tables), module.split_embedding_weights(), details)
+        return Exportable(layout, module.split_embedding_weights(), details)
 
     def clamp_batch(self, ids: Tensor, offsets: Tensor, bags_per_key: Tensor | None) -> tuple[Tensor, Tensor]:
         module: Any = self.module()
@@ -128,17 +123,12 @@ class SplitLookup(FlatLookup):
     """Its optimizer is built in."""
 
     def read(self, module: Any, guard: Guard) -> TableSet:
-        settings = guard.value(_settings, _Weak(module))
+        guard.value(_settings, _Weak(module))
         if obstacle := _needs_own_forward(module):
             raise Unfusable(obstacle)
-        place = "host" if module.use_cpu else "dev"
-        weights, *state = [
-            guard.item(tensor_holder(module, name), name)
-            for name in (f"weights_{place}", f"momentum1_{place}")
-            if hasattr(module, name)
-        ]
+        weights = buffer_of(module, "weights", guard)
         self.fbgemm_reason = (
-            "kernels='fbgemm' asks for them" if self.choice == "fbgemm" else _beyond_our_kernels(module)
+            "kernels='fbgemm' asks for them" if self.choice == "fbgemm" else beyond_our_kernels(module, guard)
         )
         layout = _layout(module)
         if self.fbgemm_reason:
@@ -147,10 +137,11 @@ class SplitLookup(FlatLookup):
             log.info("compilepath: FBGEMM's kernels serve a table module, because %s", self.fbgemm_reason)
             guard.memory(weights)
             return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), _updated_elsewhere)
-        action = _ACTIONS[module.optimizer]
-        state = [] if action == Action.SGD else [read_weight("momentum1", state[0], guard)]
-        target = Target(id(weights), action, read_weight("weights", weights, guard), state)
-        update = BuiltInUpdate(target, module.learning_rate_tensor, settings[0].eps)
+        if module.optimizer_args.gradient_clipping:
+            dtype = SparseType.from_int(module.output_dtype).as_dtype()
+            limit = torch.tensor(module.optimizer_args.max_gradient, dtype=dtype, device="cpu")
+            layout = replace(layout, max_gradient=limit.item())
+        update = read_update(module, weights, guard)
         return TableSet(layout, [weights] * len(layout.tables), self.kernels_on([weights]), (), update)
 
     def run_fbgemm(
@@ -178,7 +169,7 @@ class _Weak:
 
 def _settings(weak: _Weak) -> tuple[Any, ...]:
     module: Any = weak.module()
-    return module.optimizer_args, module.bounds_check_mode_int, id(module.learning_rate_tensor)
+    return module.optimizer, module.optimizer_args, module.bounds_check_mode_int, id(module.learning_rate_tensor)
 
 
 def _needs_own_forward(module: Any) -> str:
@@ -188,21 +179,6 @@ def _needs_own_forward(module: Any) -> str:
         return "it overrides prepare_inputs"
     if not SparseType.from_int(module.output_dtype).is_float():
         return "its output is quantized"
-    return ""
-
-
-def _beyond_our_kernels(module: Any) -> str:
-    args = module.optimizer_args
-    if module.optimizer not in _ACTIONS:
-        return f"its optimizer is {module.optimizer}"
-    if module.weights_precision != SparseType.FP32:
-        return "its half-precision tables are rounded FBGEMM's way"
-    if any(spec[2] not in (EmbeddingLocation.HOST, EmbeddingLocation.DEVICE) for spec in module.embedding_specs):
-        return "it has UVM or cached tables"
-    if module.optimizer != OptimType.EXACT_SGD and not module.use_cpu and module.momentum1_uvm.numel():
-        return "its optimizer state is in UVM"
-    if args.weight_decay or args.max_norm or args.gradient_clipping or args.regularization_mode > 2:
-        return "it decays, clips or limits its weights"
     return ""
 
 

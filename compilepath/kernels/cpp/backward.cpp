@@ -2,17 +2,31 @@
 //
 // A table's ids are sorted stably, so a row's gradient is summed in batch order whatever the number of threads.
 
+#if STATE_TYPE == FLOAT32
+typedef float State;
+#else
+typedef Element State;
+#endif
+enum { L2 = 1, DECOUPLED };
+
 // Rows of `TargetGroup.tables` and `TargetGroup.uses`.
 struct Table {
-  Element *weights, *first_state, *second_state;
+  Element* weights;
+  State *first_state, *second_state;
   int64_t rows, first_use, uses, index, rows_before;
 };
 struct Use {
   int64_t call, feature, column, mean, table, copy;
 };
 
+// See `UpdateArgs`.
 struct Coefficients {
   float rate, epsilon, first_share, second_share, sign;
+#if STOCHASTIC || DECAY || LIMITS_NORM
+  float decay, max_norm, seed, count;
+#else
+  static constexpr float decay = 0, max_norm = 0, seed = 0, count = 0;
+#endif
 };
 
 // Copies the gradient of a feature's bags to `staged`, one after another. In the batch's gradient they lie a whole
@@ -35,11 +49,11 @@ static void stage(const Call& call, const Slot& extent, int64_t column, bool mea
       store(staged + bag * DIM, load(grad + bag * stride));
     }
   }
-  if (TABLE_TYPE == FLOAT32 && !(MEAN && mean)) return;
+  if (OUTPUT_TYPE == FLOAT32 && !(MEAN && mean)) return;
   const int64_t* offsets = call.offsets + extent.first_bag;
   for (int64_t bag = 0; bag < extent.bags; ++bag) {
     Row row = load(staged + bag * DIM);
-    round_to_table_type(row);
+    round_to_output_type(row);
     if (MEAN && mean) multiply(row, 1.0f / max(offsets[bag + 1] - offsets[bag], 1));
     store(staged + bag * DIM, row);
   }
@@ -82,30 +96,34 @@ EXPORT int64_t weight_gradient(const Call* the_call, const Feature* features, in
 
 #else
 
-INLINE float read_element(const Element* from) {
-  Element lanes[LANES] = {*from};
+INLINE float read_element(const State* from) {
+  State lanes[LANES] = {*from};
   return load_piece(lanes)[0];
 }
 
-INLINE void write_element(Element* to, float value) {
-  Element lanes[LANES];
+INLINE void write_element(State* to, float value) {
+  State lanes[LANES];
   store_piece(lanes, Floats{value});
   *to = lanes[0];
 }
 
 constexpr bool UPDATES = ACTION != SQUARED_NORM && ACTION != COLLECT;
+constexpr bool IS_ADAM = ACTION == SPARSE_ADAM || ACTION == PARTIAL_ROWWISE_ADAM;
 
 INLINE void prefetch_for_update(const Table& table, int64_t id) {
   if (!UPDATES) return;
   prefetch_row<1>(table.weights + id * DIM);
   if (ACTION == ROWWISE_ADAGRAD) __builtin_prefetch(table.first_state + id, 1);
-  if (ACTION == ADAGRAD || ACTION == SPARSE_ADAM) prefetch_row<1>(table.first_state + id * DIM);
+  if (ACTION == ADAGRAD || IS_ADAM) prefetch_row<1>(table.first_state + id * DIM);
   if (ACTION == SPARSE_ADAM) prefetch_row<1>(table.second_state + id * DIM);
+  if (ACTION == PARTIAL_ROWWISE_ADAM) __builtin_prefetch(table.second_state + id, 1);
 }
 
-INLINE void update(const Table& table, int64_t id, const Row& grad, const Coefficients& c) {
+INLINE void update(const Table& table, int64_t id, Row grad, const Coefficients& c) {
   const int64_t at = id * DIM;
   Row row = load(table.weights + at);
+  if (DECAY == L2) EACH_PIECE(p) grad.piece[p] += c.decay * row.piece[p];
+  if (DECAY == DECOUPLED) EACH_PIECE(p) row.piece[p] -= c.decay * row.piece[p];
   if (ACTION == SGD) {
     EACH_PIECE(p) row.piece[p] -= c.rate * grad.piece[p];
   } else if (ACTION == ROWWISE_ADAGRAD) {
@@ -129,7 +147,23 @@ INLINE void update(const Table& table, int64_t id, const Row& grad, const Coeffi
     }
     store(table.first_state + at, mean);
     store(table.second_state + at, square);
+  } else if (ACTION == PARTIAL_ROWWISE_ADAM) {
+    float square = read_element(table.second_state + id);
+    square += (dot(grad, grad) * (1.0f / DIM) - square) * c.second_share;
+    write_element(table.second_state + id, square);
+    const float rate = c.rate / (__builtin_sqrtf(square) + c.epsilon);
+    Row mean = load(table.first_state + at);
+    EACH_PIECE(p) {
+      mean.piece[p] += (grad.piece[p] - mean.piece[p]) * c.first_share;
+      row.piece[p] -= rate * mean.piece[p];
+    }
+    store(table.first_state + at, mean);
   }
+  if (LIMITS_NORM) {
+    const float norm = __builtin_sqrtf(dot(row, row));
+    if (norm > c.max_norm) multiply(row, c.max_norm / norm);
+  }
+  if (STOCHASTIC) round_stochastically(row, c.seed, c.count, table.rows_before + id);
   store(table.weights + at, row);
 }
 
@@ -262,7 +296,7 @@ static bool merge_table(const Call* calls, const Use* uses, Task& task, const Co
       for (; k < end; ++k) add_source(grad, staged, weighted, sorted[k] & source_mask);
     }
     multiply(grad, scale * c.sign);
-    round_to_table_type(grad);
+    round_to_output_type(grad);
     if (UPDATES) update(table, id, grad, c);
     if (ACTION == SQUARED_NORM) task.squared_norm += dot(grad, grad);
     if (ACTION == COLLECT) {
@@ -296,7 +330,7 @@ static int heaviest_first(const void* a, const void* b) {
 // `out` is a sum to add the squared norm to, or a `Collected` for each table.
 EXPORT int64_t merge(const Call* calls, const Table* tables, int64_t table_count, const Use* uses,
                      const Coefficients* coefficients, const float* scale, void* out, int64_t threads) {
-  if (UPDATES && ACTION != SPARSE_ADAM && scale && !is_finite(*scale)) {
+  if (UPDATES && !IS_ADAM && scale && !is_finite(*scale)) {
     for (int64_t t = 0; t < table_count; ++t) update_every_row(tables[t], coefficients[tables[t].index], *scale);
     return OK;
   }

@@ -1,5 +1,5 @@
 // One table row in vector registers, for the variant's DIM and TABLE_TYPE.
-enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARED_NORM, COLLECT };
+enum { POOL, WEIGHT_GRADIENT, SGD, ADAGRAD, ROWWISE_ADAGRAD, SPARSE_ADAM, SQUARED_NORM, COLLECT, PARTIAL_ROWWISE_ADAM };
 #define FLOAT32 0
 #define FLOAT16 1
 #define BFLOAT16 2
@@ -150,7 +150,7 @@ INLINE void add_scaled(Row& sum, const T* from, float factor) {
 }
 
 INLINE void multiply(Row& row, float factor) { EACH_PIECE(p) row.piece[p] *= factor; }
-INLINE void round_to_table_type(Row& row) { EACH_PIECE(p) row.piece[p] = rounded(row.piece[p]); }
+INLINE void round_to_output_type(Row& row) { EACH_PIECE(p) row.piece[p] = rounded<OUTPUT_TYPE>(row.piece[p]); }
 
 INLINE float dot(const Row& a, const Row& b) {
   Floats sum = a.piece[PIECES - 1] * b.piece[PIECES - 1];

@@ -12,11 +12,8 @@ import triton.language as tl
 
 from compilepath.kernels.triton.entries import unpack
 from compilepath.kernels.triton.rows import (
-    ADAGRAD,
     COLLECT,
     FLOAT32,
-    ROWWISE_ADAGRAD,
-    SGD,
     SQUARED_NORM,
     floats_at,
     largest,
@@ -24,8 +21,8 @@ from compilepath.kernels.triton.rows import (
     rounded,
     row_at,
     row_sums,
-    write,
 )
+from compilepath.kernels.triton.update import update
 
 TABLE_FIELDS, COEFFICIENTS = tl.constexpr(8), tl.constexpr(5)  # see `Targets` and `UpdateArgs`
 BITS, LEVELS = tl.constexpr(4), tl.constexpr(3)  # a block holds 2**BITS entries, or as many blocks of the level below
@@ -40,7 +37,7 @@ def _add(
     gap: tl.tensor,
     rows: tl.tensor,
     factors: tl.tensor,
-    TABLE_TYPE: tl.constexpr,
+    OUTPUT_TYPE: tl.constexpr,
     DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -59,7 +56,7 @@ def _add(
                 total += tl.load(rows + at.to(tl.int64) * DIM + lanes, inside & (lanes < DIM), other=0)
             else:
                 source = floats_at(tl.load(rows + at, inside, other=0), 0, POOLED_ALIGNMENT)
-                values = rounded(tl.load(source + lanes, inside & (lanes < DIM), other=0), TABLE_TYPE)
+                values = rounded(tl.load(source + lanes, inside & (lanes < DIM), other=0), OUTPUT_TYPE)
                 total += values * tl.load(factors + at, inside, other=0)
         done += AT_ONCE
     return total
@@ -81,7 +78,7 @@ def _sum_runs(
     factors: tl.tensor,
     block_sums: tl.tensor,
     count: tl.tensor,
-    TABLE_TYPE: tl.constexpr,
+    OUTPUT_TYPE: tl.constexpr,
     DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
@@ -91,7 +88,7 @@ def _sum_runs(
     above, blocks = _whole_blocks(begin, end, 1)
     total, gap = tl.zeros((run.shape[0], LANES), tl.float32), blocks << BITS
     loose = end - begin - gap
-    total = _add(total, begin, loose, above << BITS, gap, sources, factors, TABLE_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
+    total = _add(total, begin, loose, above << BITS, gap, sources, factors, OUTPUT_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
     level, longest = tl.zeros((), tl.int32), largest(blocks)
     while longest > 0:
         level += 1
@@ -116,7 +113,7 @@ def sum_blocks(
     level: tl.int32,
     first_below: tl.int32,
     first_here: tl.int32,
-    TABLE_TYPE: tl.constexpr,
+    OUTPUT_TYPE: tl.constexpr,
     DIM: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
     LANES: tl.constexpr,
@@ -132,7 +129,7 @@ def sum_blocks(
         in_one_run = first_run == tl.load(runs + ((block + 1) << shift) - 1, block < end, other=-2)
         total, first, terms = tl.zeros((ROWS, LANES), tl.float32), block << BITS, tl.where(in_one_run, 2**BITS, 0)
         if level == 1:
-            total = _add(total, first, terms, 0, 0, sources, factors, TABLE_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
+            total = _add(total, first, terms, 0, 0, sources, factors, OUTPUT_TYPE, DIM, POOLED_ALIGNMENT, AT_ONCE)
         else:
             total = _add(total, first_below + first, terms, 0, 0, block_sums, None, FLOAT32, DIM, 0, AT_ONCE)
         tl.store(block_sums + (first_here + block).to(tl.int64) * DIM + lanes, total, in_one_run & (lanes < DIM))
@@ -182,51 +179,6 @@ def sum_bags(
         tile += tl.num_programs(0) * ROWS
 
 
-@triton.jit
-def _update(
-    grad: tl.tensor,
-    row: tl.tensor,
-    table: tl.tensor,
-    numbers: tl.tensor,
-    present: tl.tensor,
-    ACTION: tl.constexpr,
-    TABLE_TYPE: tl.constexpr,
-    DIM: tl.constexpr,
-    ALIGNMENT: tl.constexpr,
-) -> None:
-    lanes = tl.arange(0, grad.shape[1])[None, :]
-    mask, epsilon = present & (lanes < DIM), tl.load(numbers + 1)
-    weights = row_at(tl.load(table), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
-    old = read(weights, mask, TABLE_TYPE)
-    # Several warps may hold one element. Each barrier lets them all read it before one of them writes it.
-    if ACTION == SGD:
-        move = grad
-        tl.debug_barrier()
-    elif ACTION == ROWWISE_ADAGRAD:
-        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, 1, 1)
-        total = read(first_state, present, TABLE_TYPE) + row_sums(grad * grad) / DIM
-        move = grad / (tl.sqrt_rn(total) + epsilon)
-        tl.debug_barrier()
-        write(first_state, total, present, TABLE_TYPE)
-    elif ACTION == ADAGRAD:
-        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
-        total = read(first_state, mask, TABLE_TYPE) + grad * grad
-        tl.debug_barrier()
-        write(first_state, total, mask, TABLE_TYPE)
-        move = grad / (tl.sqrt_rn(total) + epsilon)
-    else:
-        first_state = row_at(tl.load(table + 1), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
-        second_state = row_at(tl.load(table + 2), row, TABLE_TYPE, DIM, ALIGNMENT) + lanes
-        mean, square = read(first_state, mask, TABLE_TYPE), read(second_state, mask, TABLE_TYPE)
-        mean += (grad - mean) * tl.load(numbers + 2)
-        square += (grad * grad - square) * tl.load(numbers + 3)
-        tl.debug_barrier()
-        write(first_state, mean, mask, TABLE_TYPE)
-        write(second_state, square, mask, TABLE_TYPE)
-        move = mean / (tl.sqrt_rn(square) + epsilon)
-    write(weights, old - tl.load(numbers) * move, mask, TABLE_TYPE)
-
-
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["bounds", "coefficients", "scale", "valid"])
 def merge(
     bounds: tl.tensor,
@@ -245,6 +197,11 @@ def merge(
     out: tl.tensor,
     ACTION: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
+    OUTPUT_TYPE: tl.constexpr,
+    STATE_TYPE: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    DECAY: tl.constexpr,
+    LIMITS_NORM: tl.constexpr,
     DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
@@ -268,7 +225,7 @@ def merge(
             factors,
             block_sums,
             count,
-            TABLE_TYPE,
+            OUTPUT_TYPE,
             DIM,
             POOLED_ALIGNMENT,
             LANES,
@@ -279,14 +236,28 @@ def merge(
         grad *= tl.load(numbers + 4)
         if scale is not None:
             grad *= tl.load(scale)
-        grad = tl.where(lanes < DIM, rounded(grad, TABLE_TYPE), 0.0)
+        grad = tl.where(lanes < DIM, rounded(grad, OUTPUT_TYPE), 0.0)
         if ACTION == SQUARED_NORM:
             tl.store(out + run, row_sums(grad * grad), present)
         elif ACTION == COLLECT:
             tl.store(out + (run - first).to(tl.int64) * DIM + lanes, grad, present & (lanes < DIM))
         else:
-            row = tl.load(run_keys + run, present, other=0) - tl.load(table + 7)
-            _update(grad, row, table, numbers, present, ACTION, TABLE_TYPE, DIM, ALIGNMENT)
+            key = tl.load(run_keys + run, present, other=0)
+            update(
+                grad,
+                key,
+                table,
+                numbers,
+                present,
+                ACTION,
+                TABLE_TYPE,
+                STATE_TYPE,
+                STOCHASTIC,
+                DECAY,
+                LIMITS_NORM,
+                DIM,
+                ALIGNMENT,
+            )
         tile += tl.num_programs(0) * ROWS
 
 
@@ -300,6 +271,7 @@ def dot_rows(
     first_key: tl.int64,
     end_key: tl.int64,
     TABLE_TYPE: tl.constexpr,
+    OUTPUT_TYPE: tl.constexpr,
     DIM: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     POOLED_ALIGNMENT: tl.constexpr,
@@ -317,6 +289,6 @@ def dot_rows(
         table, mask = tables + TABLE_FIELDS * index, ours & (lanes < DIM)
         row = row_at(tl.load(table), key - tl.load(table + 7), TABLE_TYPE, DIM, ALIGNMENT)
         source = floats_at(tl.load(records + 2 * entry, ours, other=0), 0, POOLED_ALIGNMENT)
-        products = read(row + lanes, mask, TABLE_TYPE) * rounded(tl.load(source + lanes, mask, other=0), TABLE_TYPE)
+        products = read(row + lanes, mask, TABLE_TYPE) * rounded(tl.load(source + lanes, mask, other=0), OUTPUT_TYPE)
         tl.store(out + entry, row_sums(products) * factor, ours)
         tile += tl.num_programs(0) * ROWS

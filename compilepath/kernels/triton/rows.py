@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from compilepath.kernels.variant import Action
+from compilepath.kernels.variant import Action, Decay
 
 SGD = tl.constexpr(int(Action.SGD))
 ADAGRAD = tl.constexpr(int(Action.ADAGRAD))
 ROWWISE_ADAGRAD = tl.constexpr(int(Action.ROWWISE_ADAGRAD))
 SQUARED_NORM = tl.constexpr(int(Action.SQUARED_NORM))
 COLLECT = tl.constexpr(int(Action.COLLECT))
+SPARSE_ADAM = tl.constexpr(int(Action.SPARSE_ADAM))
+L2, DECOUPLED = tl.constexpr(int(Decay.L2)), tl.constexpr(int(Decay.DECOUPLED))
 FLOAT32, FLOAT16 = tl.constexpr(0), tl.constexpr(1)
 
 

@@ -181,7 +181,7 @@ def _sum_blocks(entries: Entries, group: int, build: Build, rounding: torch.dtyp
     for below, here in enumerate(blocks):
         place = (below + 1, sum(blocks[: max(below - 1, 0)]), sum(blocks[:below]))
         grid = (_parts(here, build.rows),)
-        _launch(backward.sum_blocks, grid, *shared, *place, build=build, TABLE_TYPE=TABLE_TYPES.index(rounding))
+        _launch(backward.sum_blocks, grid, *shared, *place, build=build, OUTPUT_TYPE=TABLE_TYPES.index(rounding))
     return *shared, entries.run_starts, entries.run_keys, count
 
 
@@ -202,7 +202,7 @@ def act_on_runs(
     """`norms` gets an element for each run, if that is the builds' action. Returns what each group has collected."""
     first_keys, outs = scratch.plan_of(targets).first_keys, []
     for index, build in enumerate(builds):
-        summed = _sum_blocks(entries, index, build, build.variant.table_type)
+        summed = _sum_blocks(entries, index, build, build.variant.output_type or build.variant.table_type)
         runs, collects = (
             min(len(entries.runs) - 1, first_keys[index + 1] - first_keys[index]),
             build.variant.action == Action.COLLECT,

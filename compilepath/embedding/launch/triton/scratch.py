@@ -13,7 +13,7 @@ from compilepath.embedding.spec import Layout
 from compilepath.embedding.tables import descriptor
 from compilepath.embedding.targets import Targets, UpdateArgs
 from compilepath.kernels import transfers
-from compilepath.kernels.variant import Action, Variant
+from compilepath.kernels.variant import STATES, Action, Variant
 
 
 class ListedUse(NamedTuple):
@@ -40,7 +40,8 @@ class BackwardPlan:
             for table in tables:
                 for call, *use in targets.uses[table.uses]:
                     by_call[call].append(ListedUse._make((*use, table.first_key, index, group.dim)))
-            addresses = (table.addresses()[: 1 if group.action == Action.ROWWISE_ADAGRAD else 3] for table in tables)
+            whole_states = STATES.get(group.action, (False, False)).count(False)  # they come before a row-wise one
+            addresses = (table.addresses()[: 1 + whole_states] for table in tables)
             row_bytes = group.dim * group.table_type.itemsize
             self.alignments.append(math.gcd(16, row_bytes, *(each for own in addresses for each in own)))
         self.use_counts = list(map(len, by_call))
@@ -141,18 +142,6 @@ def backward_variants(
     of_grads = math.gcd(*(pooled_alignment(calls[index].grad, plan.place_alignments[index]) for index in used))
     flags = (long_keys, step is not None and step.scale is not None, step is not None and step.valid is not None)
     return [
-        [
-            Variant(
-                action or own_action,
-                table_type,
-                dim,
-                pooling,
-                *kind,
-                alignment,
-                math.gcd(of_grads, 4 * dim),
-                *flags,
-            )
-            for kind in kinds
-        ]
-        for (own_action, table_type, dim, pooling, _), alignment in zip(targets.groups, plan.alignments)
+        [group.variant(action, *kind, alignment, math.gcd(of_grads, 4 * group.dim), *flags) for kind in kinds]
+        for group, alignment in zip(targets.groups, plan.alignments)
     ]

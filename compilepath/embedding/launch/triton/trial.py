@@ -22,13 +22,14 @@ from compilepath.embedding.targets import Sweep, Target, UpdateArgs, group_targe
 from compilepath.kernels import transfers
 from compilepath.kernels.formula import Formula
 from compilepath.kernels.triton.tiles import Build
-from compilepath.kernels.variant import Action, Pooling, Variant
+from compilepath.kernels.variant import STATES, Action, Options, Pooling, Variant
 
 _HOST = torch.device("cpu")
 _KEYS = ("b", "a")
 _READERS = (("a", 0), ("b", 0), ("a", 1))  # a table with two keys, and a key with two tables
-_STATES = {Action.ADAGRAD: 1, Action.ROWWISE_ADAGRAD: 1, Action.SPARSE_ADAM: 2, Action.COLLECT: 1}
+_STATES = {**STATES, Action.COLLECT: (False,)}
 _COEFFICIENTS = (0.5, 0.25, 0.5, 0.25, 1.0, 0.25, 0.5, 0.25, 0.5, -1.0)  # large, so that a wrong update shows
+_WITH_OPTIONS = (*_COEFFICIENTS[:5], 0.25, 0.75, 12345, 7)
 _SWEEP = Sweep(Formula(lambda weight, grad, state, c: [weight - c[0] * state[0], state[0] * c[1] + grad], 1, 2), 0)
 # Each trial has other numbers. Memory is reused, and a kernel that wrote nothing would find the last one's answer.
 _seeds = itertools.count()
@@ -77,10 +78,17 @@ class Scratch:
         weights = [self._eighths(rows, dim).to(table_type) for _ in layout.tables]
         weights = [encode(each, variant.storage) for each in weights] if variant.storage else weights
         self.tables = TableSet(layout, weights, aten)
-        state_dim, states = 1 if action == Action.ROWWISE_ADAGRAD else dim, range(_STATES.get(action, 0))
-        state = [[self._eighths(rows, state_dim).abs().to(table_type) for _ in states] for _ in weights]
+        state_type, state_dims = (
+            variant.state_type or table_type,
+            [1 if each else dim for each in _STATES.get(action, ())],
+        )
+        state = [[self._eighths(rows, each).abs().to(state_type) for each in state_dims] for _ in weights]
         sweep = _SWEEP if action == Action.COLLECT else None
-        targets = [Target(id(weight), action, weight, own, sweep) for weight, own in zip(weights, state)]
+        targets = [
+            Target(id(weight), action, weight, own, sweep, variant.options) for weight, own in zip(weights, state)
+        ]
+        has_options = variant.options != Options()
+        targets, numbers = (targets[:1], _WITH_OPTIONS) if has_options else (targets, _COEFFICIENTS)
         self._targets = group_targets([self.tables], targets)
         self._contents = [*weights, *(each for own in state for each in own)]
 
@@ -102,7 +110,7 @@ class Scratch:
         )
         pooled = self._eighths(samples, layout.dim).to(variant.pooled_type)
         self._call = Call(self.bags, pooled.flatten() if variant.flat else pooled)
-        coefficients = torch.tensor(_COEFFICIENTS, dtype=torch.float32, device=device)
+        coefficients = torch.tensor(numbers, dtype=torch.float32, device=device)
         valid = torch.ones((), dtype=torch.bool, device=device)
         self._step = UpdateArgs(
             coefficients, coefficients[0] if variant.scaled else None, valid if variant.masked else None
