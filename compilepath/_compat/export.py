@@ -52,6 +52,12 @@ def edited_copy(program: ExportedProgram, edit: Callable[[torch.fx.Graph], None]
     return twin
 
 
+def drop_type_assertions(graph: torch.fx.Graph) -> None:
+    """A trace adds one to each conversion. They have held, and would keep unused results alive."""
+    for node in graph.find_nodes(op="call_function", target=require("torch:ops.aten._assert_tensor_metadata.default")):
+        graph.erase_node(node)
+
+
 def foreign_namespace(target: Any) -> bool:
     return isinstance(target, require("torch._ops:OpOverload")) and target.namespace not in ("aten", "prims")
 

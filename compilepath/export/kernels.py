@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compilepath._compat.export import drop_type_assertions
 from compilepath._compat.package_kernels import CppKernel, lower_to_cpp
 from compilepath.dense import launch as dense
 from compilepath.embedding.batch import Bags
@@ -109,6 +110,7 @@ def use_kernels(graph: fx.Graph, dense_kernels: bool) -> None:
     lower_to_cpp(cpp_call, _KERNELS.__getitem__)
     for node in graph.find_nodes(op="call_function", target=cpp_call):
         node.update_arg(0, None)
+    drop_type_assertions(graph)
     if dense_kernels and dense.is_served():
         for node in graph.find_nodes(op="call_function", target=aten.linear.default):
             _use_linear_kernel(node)
