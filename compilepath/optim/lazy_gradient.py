@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from compilepath._compat import patches, storageless
-from compilepath._compat.autograd import NO_TORCH_FUNCTION, tree_map_only, version_of
+from compilepath._compat.autograd import NO_TORCH_FUNCTION, UNSCALE, tree_map_only, version_of
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.interrupts import deferred_interrupts
@@ -24,6 +24,7 @@ from compilepath.optim import rows, slots
 from compilepath.optim.fused_adam import fuse_adam
 from compilepath.optim.planner import Access, RowPlan, Stage
 from compilepath.optim.rules import RULES
+from compilepath.optim.unscaling import divided, unscaled
 
 aten = torch.ops.aten
 
@@ -95,6 +96,10 @@ class LazyGradient(Tensor):
             return args[0]
         if func is aten.clone.default and _is_untouched(args[0]):
             return _wrap(replace(args[0].contents))
+        if func is UNSCALE:
+            args = (_unscale_untouched(args[0], args[2]), *args[1:])
+            if not args[0]:
+                return None
         tree_map_only(LazyGradient, _give_memory, (args, kwargs))
         with storageless.without_subclass_dispatch():
             return func(*args, **kwargs)
@@ -157,6 +162,17 @@ def _wrap(contents: _Contents) -> LazyGradient:
 
 def _is_untouched(grad: object) -> bool:
     return type(grad) is LazyGradient and grad.contents.dense is None and not storageless.has_memory(grad)
+
+
+def _unscale_untouched(grads: list[Any], inverse_scale: Tensor) -> list[Tensor]:
+    """Returns the gradients that `GradScaler`'s own operator must still check and unscale."""
+    held = [grad.contents for grad in grads if _is_untouched(grad) and grad.dtype == torch.float32]
+    copies = unscaled([call for contents in held for call in contents.calls], inverse_scale)
+    if copies is None or len(set(held)) < len(held):
+        return grads
+    for contents in held:
+        contents.calls = tuple(copies[id(call)] for call in contents.calls)
+    return [grad for grad in grads if not (_is_untouched(grad) and grad.dtype == torch.float32)]
 
 
 def _as_sparse(grad: LazyGradient) -> Tensor:
@@ -243,9 +259,12 @@ def _plan_step(optimizer: Optimizer) -> Optimizer | None:
     ]
     if not lazy:
         return None
-    updates = _plan_row_updates(
-        optimizer, [(p, g.contents) for p, g in lazy if _is_untouched(g) and g.contents.key == id(p)]
-    )
+    # `GradScaler` leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
+    scale, overflowed = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", False)
+    held = [] if overflowed else [(p, g.contents) for p, g in lazy if _is_untouched(g) and g.contents.key == id(p)]
+    updates = _plan_row_updates(optimizer, held)
+    if scale is not None:
+        updates = [each._replace(calls=divided(each.calls, scale)) for each in updates]
     by_row = {id(table) for update in updates for table in update.updater.tables}
     others = [(table, grad) for table, grad in lazy if id(table) not in by_row]
     if isinstance(optimizer, torch.optim.SparseAdam):
