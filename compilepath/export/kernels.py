@@ -20,6 +20,7 @@ from compilepath.embedding.batch import Bags
 from compilepath.export.scope import current
 from compilepath.export.structure import converted
 from compilepath.export.tables import PackedFeature, PackedTables
+from compilepath.export.trimming import trim
 from compilepath.kernels.cpp import build
 from compilepath.kernels.library import define
 from compilepath.kernels.variant import Action, Pooling, Variant
@@ -104,6 +105,7 @@ def use_aten(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.detach_.default):  # it keeps unused constants alive
         node.target = aten.detach.default
     graph.eliminate_dead_code()
+    trim(graph)
 
 
 def use_kernels(graph: fx.Graph, dense_kernels: bool) -> None:

@@ -57,10 +57,19 @@ class _Checker:
         return within(index, size, wraps, ignored, "an index is outside the tensor it selects from")
 
 
+def _checked_ids(ids: Tensor, rows: int) -> Tensor:
+    """In the form that `trim` looks for."""
+    if type(rows) is not int or not 0 < rows <= torch.iinfo(torch.int32).max or ids.is_floating_point():
+        return within(ids, rows, False, None, BAD_ID)
+    clamped = ids.clamp(0, rows - 1)
+    forbid(ids != clamped, BAD_ID)
+    return clamped
+
+
 def _embedding(
     input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: float, **for_training: Any
 ) -> Tensor:
-    ids, tables = within(input, weight.size(0), False, None, BAD_ID), current.get().quantised.get(id(weight))
+    ids, tables = _checked_ids(input, weight.size(0)), current.get().quantised.get(id(weight))
     rows = functional.embedding(ids, weight) if tables is None else converted(tables.floats_at(0, ids), weight.dtype)
     return plain_tables.limited(rows, max_norm, norm_type)
 
@@ -70,7 +79,7 @@ def _embedding_bag(
 ) -> Tensor:
     if input.is_nested:
         raise ExportError("nested tensors cannot be exported; pass ids and offsets")
-    ids = within(input, weight.size(0), False, None, BAD_ID)
+    ids = _checked_ids(input, weight.size(0))
     if offsets is None and ids.dim() == 2:  # torch's own route divides by the length, and guards on the result
         offsets, weights = (count_to(ids.size(0), ids) * ids.size(1)).to(ids.dtype), options["per_sample_weights"]
         options |= {"include_last_offset": False, "per_sample_weights": None if weights is None else weights.flatten()}

@@ -363,3 +363,23 @@ def test_dlrm_on_a_batch_dataclass(variable):
 
     exported = assert_exports(DLRMTrain(DLRM(bags(), 6, [4], [4, 1])), arguments)
     assert exported.program.graph_signature.user_inputs[:2] == ("batch_dense_features", "batch_sparse_features_values")
+
+
+@pytest.mark.parametrize("writes_ids", [False, True])
+def test_the_ids_of_many_plain_tables_are_checked_at_once(writes_ids):
+    def run(net, ids):
+        ids = ids + 0
+        rows = [table(ids[:, index]) for index, table in enumerate(net.tables)]
+        if writes_ids:
+            ids.zero_()
+        return sum(rows)
+
+    model = Net(run, tables=nn.ModuleList(nn.Embedding(5 + index, 2) for index in range(6)))
+    program, ids = export(model, torch.zeros(3, 6, dtype=torch.int64)).program, torch.arange(4, 10).repeat(2, 1)
+    assert len(program.graph.find_nodes(op="call_function", target=torch.ops.aten.any.default)) == (
+        6 if writes_ids else 1
+    )
+    torch.testing.assert_close(program.module()(ids), model(ids))
+    for column, change in ((0, 1), (5, 1), (2, -7)):
+        with pytest.raises(RuntimeError, match="outside its table"):
+            program.module()(ids + change * (torch.arange(6) == column))
