@@ -102,3 +102,12 @@ def test_the_script_stops_with_a_message(name, message, tmp_path):
     (tmp_path / "u.data").touch()
     with pytest.raises(SystemExit, match=message):
         run_script("examples/movielens/train.py", tmp_path / name)
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
+def test_every_precision_learns(tmp_path, capsys):
+    made_up_ratings().to_csv(tmp_path / "u.data", sep="\t", header=False, index=False)
+    run_script("examples/movielens/precision.py", tmp_path, "--epochs", 10)
+    float32, *others = map(float, re.findall(r"AUC ([\d.]*\d)", capsys.readouterr().out))
+    assert float32 > 0.9 and others == pytest.approx([float32] * 3, abs=0.02)
