@@ -80,12 +80,12 @@ BAGS_SCHEMA = "Tensor ids, Tensor offsets, Tensor extents, Tensor? weights, Tens
 
 
 def _new_pooled(handle: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
-    *_, size, _site = arguments
-    return ids.new_empty(size, dtype=torch.float32)
+    _offsets, _extents, _weights, _inverse, _features, size, _site, *dtype = arguments
+    return ids.new_empty(size, dtype=dtype[0] if dtype and dtype[0] else torch.float32)
 
 
 def _pool(handle: Tensor, *arguments: Any) -> Tensor:
-    *bags, features, _size, _site = arguments
+    *bags, features = arguments[: len(Bags._fields) + 1]
     tables, out = owner_of(handle).tables.select(features), _new_pooled(handle, *arguments)
     tables.kernels.pool(tables, usable_bags(*bags), out)
     return out
@@ -93,8 +93,11 @@ def _pool(handle: Tensor, *arguments: Any) -> Tensor:
 
 # `features` selects some of the layout's, as `TableSet.select` says. `size` is [samples, dim], or flat.
 # `site` differs for each call in a graph. Without it, two equal calls could be merged and lose half their gradient.
+# The result is float32, unless `dtype` is set after the backward pass has been traced.
 pool = define(
-    f"pool(Tensor tables, {BAGS_SCHEMA}, int[] features, SymInt[] size, int site) -> Tensor", _pool, _new_pooled
+    f"pool(Tensor tables, {BAGS_SCHEMA}, int[] features, SymInt[] size, int site, ScalarType? dtype=None) -> Tensor",
+    _pool,
+    _new_pooled,
 )
 
 
@@ -128,7 +131,7 @@ hand_over = define(
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *handle_and_bags, ctx.features, _size, ctx.site = inputs
+    *handle_and_bags, ctx.features, _size, ctx.site, _dtype = inputs
     ctx.save_for_backward(*handle_and_bags)
 
 
