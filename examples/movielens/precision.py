@@ -49,7 +49,7 @@ class FusedTables(nn.Module):
         sizes = features.stride_per_key_per_rank()
         bags = self.fused(features.values(), features.offsets(), batch_size_per_feature_per_rank=sizes).view(-1, WIDTH)
         counts = torch.tensor([size for (size,) in sizes])
-        rows = features.inverse_indices()[1].T + (counts.cumsum(0) - counts)
+        rows = features.inverse_indices()[1].T.contiguous() + (counts.cumsum(0) - counts)
         return KeyedTensor(list(KEYS), [WIDTH] * len(KEYS), bags[rows].flatten(1))
 
 
@@ -90,7 +90,7 @@ def main() -> None:
             score, size = served(model, visits, tables)
             scores = torch.cat([score(*batch)[1] for batch in visits.batches(1024, held_out=True)])
             label = f"trained in {precision.value}, served in {tables or precision.value}"
-            print(f"{label}: held-out AUC {auc(scores.numpy(), liked):.4f}, tables {size / 1024:.0f} KiB", flush=True)
+            print(f"{label}: held-out AUC {auc(scores.numpy(), liked):.5f}, tables {size / 1024:.0f} KiB", flush=True)
 
 
 if __name__ == "__main__":
