@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from made_up import made_up_ratings
 from support import graphs_compiled
+from without_inductor import EVERY_ENTRY
 
 from scripts import import_script, run_script
 
@@ -104,6 +105,7 @@ def test_the_script_stops_with_a_message(name, message, tmp_path):
         run_script("examples/movielens/train.py", tmp_path / name)
 
 
+@pytest.mark.skipif(not EVERY_ENTRY, reason="slow; set COMPILEPATH_TEST_ALL=1")
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 def test_every_precision_learns(tmp_path, capsys):

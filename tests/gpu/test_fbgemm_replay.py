@@ -67,3 +67,25 @@ def test_a_replay_rounds_as_the_step_does_without_one(device, graphs):
         assert model.tables.iter == 5
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert graphs["replayed"] >= 2
+
+
+@pytest.mark.parametrize("optimizer", [models.OptimType.ADAM, models.OptimType.PARTIAL_ROWWISE_ADAM], ids=str)
+def test_a_replayed_adam_counts_its_steps(gpu, optimizer):
+    """The reference is the C++ kernel, which test_fbgemm_options.py holds to FBGEMM's formulas."""
+    specs = [(models.ROWS, width, models.EmbeddingLocation.DEVICE, models.ComputeDevice.CUDA) for width in (8, 4)]
+    tables = models.SplitTableBatchedEmbeddingBagsCodegen(
+        specs, [0, 0, 1], optimizer=optimizer, learning_rate=0.1, eps=1e-3, weight_decay=0.2
+    )
+    ours, twin = (
+        models.Model(tables).to(gpu),
+        models.Model(models.with_adam(models.split_tables(weight_decay=0.2), optimizer)),
+    )
+    tables.weights_dev.data.copy_(twin.tables.weights_host)
+    step = compilepath.compile_step(ours, torch.optim.SGD([ours.gain], 0.1), mode="reduce-overhead")
+    reference = compilepath.compile_step(twin, torch.optim.SGD([twin.gain], 0.1))
+    for seed in range(5):
+        step(*inputs(seed, gpu)), reference(*inputs(seed, "cpu"))
+    step.check()
+    for name in ("weights", "momentum1", "momentum2"):
+        torch.testing.assert_close(getattr(tables, f"{name}_dev"), getattr(twin.tables, f"{name}_host"), **CLOSE)
+    assert tables.iter == 5 and step._trainer.training.recorder.replayed

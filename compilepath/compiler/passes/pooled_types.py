@@ -1,8 +1,11 @@
 """Has a lookup write its rows in the half-precision type that the next layer takes, as under autocast."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
+from compilepath._compat.compiler import fake_mode_of
 from compilepath.compiler.nodes import arguments_of, calls_to, set_arguments, value
 from compilepath.embedding.ops.lookup import pool
 
@@ -21,7 +24,7 @@ def narrow_pooled_rows(graph: fx.Graph) -> None:
         if types not in ({torch.bfloat16}, {torch.float16}):
             continue
         wide, readers = value(node), [user for user in node.users if _reads(user, node)]
-        with wide.fake_mode:
+        with fake_mode_of([wide]):
             node.meta["val"] = wide.to(*types)
         node.meta.pop("tensor_meta", None)
         set_arguments(node, dtype=types.pop())
@@ -35,9 +38,9 @@ def narrow_pooled_rows(graph: fx.Graph) -> None:
                 reader.replace_input_with(node, widened)
 
 
-def _types_read(node: fx.Node) -> set[object]:
+def _types_read(node: fx.Node) -> set[Any]:
     """The types that its elements are converted to before anything computes with them."""
-    types: set[object] = set()
+    types: set[Any] = set()
     for user in (user for user in node.users if _reads(user, node)):
         if user.target in _MOVES:
             types |= _types_read(user)
