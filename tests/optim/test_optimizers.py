@@ -89,7 +89,9 @@ def test_tables_are_updated_by_row(kind, attached, route, monkeypatch):
 
 @pytest.mark.parametrize("route", ["step", "wrapper"])
 def test_tables_that_no_sweep_serves_get_dense_gradients_and_say_so(route, caplog):
-    Pair(optimize=lambda model: RowWiseAdagrad([*model.tables.parameters()], weight_decay=0.1), route=route).train(batches())
+    Pair(optimize=lambda model: RowWiseAdagrad([*model.tables.parameters()], weight_decay=0.1), route=route).train(
+        batches()
+    )
     assert caplog.text.count("dense") == 1
 
 
