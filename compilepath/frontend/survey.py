@@ -39,6 +39,8 @@ def _findings(path: str, module: nn.Module, kernels: str) -> Iterator[Finding]:
     finding = _finding(path, module, kernels)
     if finding:
         yield finding
+    if hasattr(module, "_compilepath_remapper"):  # its adapter runs the collision modules inside it
+        return
     if not finding or (finding.lookup is None and finding.support != Support.OBSTRUCTED):
         for name, child in module.named_children():
             yield from _findings(f"{path}.{name}" if path else name, child, kernels)
@@ -53,6 +55,8 @@ def _finding(path: str, module: nn.Module, kernels: str) -> Finding | None:
         return None
     if base in KEPT_EAGER:
         return Finding(path, module, Support.UNSUPPORTED, KEPT_EAGER[base], None)
+    if (remapper := getattr(module, "_compilepath_remapper", None)) and remapper.obstacle:
+        return Finding(path, module, Support.OBSTRUCTED, remapper.obstacle, None)
     lookups = getattr(module, "_compilepath", None)
     lookup = None if lookups is None else lookups[kernels]
     if lookup and (obstacle := ModuleSpec(*lookup.spec).obstacle):

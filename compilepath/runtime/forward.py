@@ -11,6 +11,7 @@ from compilepath._compat import shapes
 from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import Compiler, with_rewrites
 from compilepath.compiler.settings import Settings
+from compilepath.embedding.undo import on_bad_batch
 from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.kernels.library import owner_if_handle, owner_of
 from compilepath.runtime.pending_checks import awaiting_checks
@@ -40,6 +41,7 @@ class ForwardBackend:
             warn_slow(f"a graph runs one operator at a time, because {describe_failure(error)}.", always=True)
         if any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs):
             compiled = awaiting_checks()(compiled)  # the host waits for the checks once the whole graph is queued
+        compiled = on_bad_batch()(compiled)
         handles = [index for index, value in enumerate(inputs) if owner_if_handle(value)]
         if not handles:
             return compiled

@@ -10,6 +10,7 @@ import torch
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.gradients import NoLoss
 from compilepath.compiler.routes import Cause, Refusal, Route
+from compilepath.embedding import undo
 from compilepath.errors import InvalidBatchError, already_warned, warn_slow
 from compilepath.runtime import slow_route
 from compilepath.runtime.forward import ForwardBackend
@@ -55,13 +56,14 @@ class Trainer:
             args, kwargs = started.arguments
         checks = self.training.pending_checks
         checks.number += 1
-        try:
-            with started or contextlib.nullcontext():
-                output = self.train(args, kwargs) if trains else self._evaluate(args, kwargs)
-        except InvalidBatchError as error:
-            error.args = (f"step {checks.number}: {error}",)
-            raise
-        checks.raise_problem(wait=False)
+        with undo.on_bad_batch() as changes:
+            try:
+                with started or contextlib.nullcontext():
+                    output = self.train(args, kwargs) if trains else self._evaluate(args, kwargs)
+            except InvalidBatchError as error:
+                error.args = (f"step {checks.number}: {error}",)
+                raise
+            checks.raise_problem(wait=bool(changes))
         return output
 
     def check(self) -> None:

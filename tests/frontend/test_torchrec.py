@@ -163,10 +163,9 @@ def test_jagged_operations(variable):
 
 
 @interpreted
-def test_explain_reports_subclasses_and_strangers():
+def test_explain_reports_subclasses():
     subclass = supported.CASES["A subclass whose `forward` calls the parent's"].build()
     assert "Doubling" in str(compilepath.explain(subclass, [batch(0)]))
-    assert "ManagedCollisionEmbeddingBagCollection" in str(compilepath.explain(supported.Managed(), [batch(0)]))
 
 
 @pytest.mark.parametrize("variable", [False, True], ids=["fixed", "variable"])
