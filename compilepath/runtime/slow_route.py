@@ -43,9 +43,7 @@ def _step(training: Training) -> None:
     if scaling is not None or max_norm is not None:
         grads = [p.grad for p in _parameters(training) if p.grad is not None]
         unscale = 1.0 if scaling is None else 1 / scaling.factor
-        # As `clip_grad_norm_`, which cannot take the norm of a sparse gradient.
-        norm = nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
-        norm = training.accumulation.grad_norm = norm * unscale
+        norm = training.accumulation.grad_norm = _total_norm(grads) * unscale
         if scaling is not None and not scaling.update(norm):
             return
         scale: Any = unscale if max_norm is None else unscale * torch.clamp(max_norm / (norm + 1e-6), max=1.0)
@@ -53,6 +51,16 @@ def _step(training: Training) -> None:
             grad.mul_(scale.to(grad.device))
     for optimizer in training.optimizers:
         optimizer.step()
+
+
+def _total_norm(grads: list[Tensor]) -> Tensor:
+    """As `clip_grad_norm_`, which takes no sparse gradient, nor `fully_shard`'s beside plain ones."""
+    by_mesh: dict[Any, list[Tensor]] = {}
+    for grad in grads:
+        values = grad.coalesce().values() if grad.is_sparse else grad
+        by_mesh.setdefault(getattr(grad, "device_mesh", None), []).append(values)
+    norms: dict[Any, Any] = {mesh: nn.utils.get_total_norm(each) for mesh, each in by_mesh.items()}
+    return nn.utils.get_total_norm([each if mesh is None else each.full_tensor() for mesh, each in norms.items()])
 
 
 def take_over_window(training: Training) -> None:

@@ -90,6 +90,8 @@ class Trainer:
             self._on_slow_route = False
             for route in self._routes:
                 route.reconsider()
+        if self.training.sharded and self.training.sharded.needs_eager and not self._on_slow_route:
+            self._leave_graphs(self.training.sharded.needs_eager)
         if self._on_slow_route:
             return slow_route.finish(self.training, self._forward_only(*args, **kwargs))
 

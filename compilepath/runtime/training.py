@@ -42,6 +42,10 @@ class ShardedModel(Protocol):
         `arrived` follows the copy of the arguments to the device. Without it, they follow the current stream's work.
         """
 
+    @property
+    def needs_eager(self) -> str:
+        """Why no graph can hold its backward pass, if so."""
+
     def is_replicated(self, parameter: Tensor) -> bool:
         """Whether other ranks hold copies of it, so that its gradient must be averaged."""
 
