@@ -16,7 +16,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from compilepath import batches
 from compilepath._compat.torchrec_sharded import WRAPPED
-from compilepath.distributed import sources
+from compilepath.distributed import fully_sharded, sources
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.distributed.local_checks import LocalCheck
 from compilepath.distributed.sources import ModelCall, Source
@@ -68,6 +68,7 @@ def find_inputs(
     finder.register(call.args, sources.ARGS)
     finder.register(call.kwargs, sources.KWARGS)
     try:
+        fully_sharded.make_local([module for _, module in modules if module not in collections])
         for name, module in modules:
             if module in collections:
                 vars(module)["forward"] = functools.partial(finder.look_up, collections[module])

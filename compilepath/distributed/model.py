@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 
@@ -14,7 +14,7 @@ from compilepath import batches, frontend
 from compilepath._compat import distributed
 from compilepath._compat.patches import swapped
 from compilepath._compat.torchrec_sharded import env_of, lookups_of, rewrap, wrapped_by
-from compilepath.distributed import data_parallel, streams
+from compilepath.distributed import data_parallel, fully_sharded, streams
 from compilepath.distributed.collection import CollectionsByKernels, ShardedCollection
 from compilepath.distributed.finder import TAKE_SIZES, FoundInputs, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
@@ -37,8 +37,8 @@ class Sharded:
         env = env_of(self._wrapper)
         if type(env) is not ShardingEnv:
             raise NotImplementedError(f"{type(self._wrapper).__name__} over a {type(env).__name__} is not supported")
-        if any(isinstance(module, FullyShardedDataParallel | FSDPModule) for module in model.modules()):
-            raise NotImplementedError("a DistributedModelParallel whose dense part uses FSDP is not supported")
+        if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+            raise NotImplementedError("FullyShardedDataParallel is not supported; shard the dense part with fully_shard")
         self.ranks, self._replays = Ranks.of(self._wrapper, self._wrapper.device), replays
         self.stream, self._copier = streams.SideStream(self.ranks.device), streams.Copier(self.ranks.device)
         frontend.install()
@@ -47,6 +47,7 @@ class Sharded:
         self._found: dict[tuple[Any, object], FoundInputs] = {}
         self._explained: set[str] = set()
         self._failure: str | None = None
+        self._fsdp_units: list[Any] = []
 
     def _read(self) -> None:
         """Not before the first call: `init_data_parallel` may come after compiling."""
@@ -57,6 +58,7 @@ class Sharded:
         sharded = {module for module in self._inner.modules() if isinstance(module, ShardedModule)}
         outside = modules_outside(self._inner, sharded)
         self._modules = {module for _, module in outside}
+        self._fsdp_units = fully_sharded.units_among(self.module.modules())
         self._checks = {each: LocalCheck(name, each, self._kernels) for name, each in outside if type(each) in CHECKED}
         named = {module: name for name, module in outside if module in sharded}
         self._collections = {module: CollectionsByKernels(module)[self._kernels] for module in named}
@@ -104,6 +106,10 @@ class Sharded:
             return eager(*args, **kwargs)
         with self.start(eager, args, kwargs, under_ddp=True):
             return distributed.run_in_place_of(self._reducers, lambda: compiled(*args, **kwargs))
+
+    @property
+    def needs_eager(self) -> str:
+        return fully_sharded.NEEDS_EAGER if self._fsdp_units else ""
 
     def is_replicated(self, parameter: Tensor) -> bool:
         return parameter in self._replicas
@@ -196,7 +202,8 @@ class Sharded:
         undo.callback(_running.remove, self._wrapper)
 
     def note_failure(self, error: BaseException) -> None:
-        if self.ranks.size > 1 and not getattr(error, "on_every_rank", False):
+        is_shared = self.ranks.size == 1 or getattr(error, "on_every_rank", False)
+        if not is_shared or not fully_sharded.recover(self._fsdp_units):
             self._failure = f"{type(error).__name__}: {error}"
 
     def _require_in_step(self) -> None:

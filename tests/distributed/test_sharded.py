@@ -23,6 +23,7 @@ CASES = {
     "what_is_not_compiled_runs_on_stocks_path": 2,
     "plain_data_parallel_models_average_their_tables": 2,
     "the_backend_alone_runs_sharded_modules_on_stocks_path": 2,
+    "a_dense_part_under_fully_shard_matches_stock": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
     "the_example_learns_and_resumes": 2,

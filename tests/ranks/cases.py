@@ -343,7 +343,7 @@ def assert_same_shards(ours, stock):
 def _tensors(state):
     if isinstance(state, dict):
         return {key: _tensors(value) for key, value in state.items()}
-    return [part for part, _ in local_parts(state)]
+    return [part for part, _ in local_parts(state)] if isinstance(state, torch.Tensor) else state
 
 
 @interpreted

@@ -101,7 +101,7 @@ def expanded(each):
     return each._replace(features=KeyedJaggedTensor(keys, torch.cat([features.values()[:0], *chosen]), lengths=lengths))
 
 
-def shard(model, plans, device=CPU, **sharder_options):
+def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
     """`plans` has the specs of each collection, by its attribute."""
     sharders = [EmbeddingBagCollectionSharder(**sharder_options), EmbeddingCollectionSharder()]
     whole, ranks, plan = {name: value.clone() for name, value in model.state_dict().items()}, dist.get_world_size(), {}
@@ -114,7 +114,9 @@ def shard(model, plans, device=CPU, **sharder_options):
         plan[path] = sharding_plan.construct_module_sharding_plan(
             collection, places, sharder, per_host, ranks, device.type
         )
-    sharded = DistributedModelParallel(model, device=device, plan=ShardingPlan(plan), sharders=sharders)
+    sharded = DistributedModelParallel(
+        model, device=device, plan=ShardingPlan(plan), sharders=sharders, init_data_parallel=init_data_parallel
+    )
     for name, value in sharded.state_dict().items():
         for part, where in local_parts(value):
             part.copy_(whole[name][where])
@@ -129,6 +131,8 @@ def _attach_optimizers(collection, specs):
 
 
 def local_parts(value):
+    if hasattr(value, "to_local"):
+        return [(value.to_local(), None)]
     if not hasattr(value, "local_shards"):
         return [(value, ...)]
     return [

@@ -10,6 +10,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 
 import cases
+import large_jobs
 import torch
 import torch.distributed as dist
 
@@ -23,7 +24,7 @@ def run(folder, rank, name, ranks):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             warnings.simplefilter("error", compilepath.SlowPathWarning)
-            getattr(cases, name)()
+            (getattr(cases, name, None) or getattr(large_jobs, name))()
     except BaseException:
         (folder / f"{name}.{rank}").write_text(traceback.format_exc())
         os._exit(1)  # which ends the other ranks too
