@@ -39,6 +39,11 @@ def fbgemm_module(collection: Any, lookup: int, index: int, replicated: bool) ->
     return _read(_read(grouped.module if replicated else grouped, "_emb_modules")[index], "_emb_module")
 
 
+def codec_settings(codec: Any) -> tuple[str, float | None]:
+    """The precision and loss scale of FBGEMM's `QuantizedCommCodec`."""
+    return _read(codec, "_comm_precision").value, _read(codec, "_loss_scale")
+
+
 class CollectionParts(NamedTuple):
     device: Any
     embedding_names: list[str]

@@ -13,6 +13,7 @@ from compilepath._compat.torchrec_sharded import lookups_of
 from compilepath._compat.tracing import untraced
 from compilepath.distributed.input_dist import InputDist, Message, Outgoing
 from compilepath.distributed.local_shards import LocalShards
+from compilepath.distributed.output_dist import Codec
 from compilepath.distributed.placement import read_placement
 from compilepath.embedding.launch.select import kernels_for
 from compilepath.frontend.module_lookup import Unfusable
@@ -39,6 +40,7 @@ class CollectionSpec(NamedTuple):
     group: str = ""
     ranks: int = 1
     gradient_divisor: int = 1
+    codecs: tuple[Any, ...] = ()  # forward and backward, if either is quantized
     mp: tuple[Any, ...] = ()  # a `GroupSpec` for each group of model-parallel shards
     dp: tuple[Any, ...] = ()  # and of data-parallel tables
 
@@ -91,6 +93,7 @@ class ShardedCollection:
             need_indices=placement.need_indices,
             group="" if ranks.size == 1 else ranks.group.group_name,
             ranks=ranks.size,
+            codecs=() if placement.codecs == (Codec(), Codec()) else tuple(map(tuple, placement.codecs)),
         )
 
     @property

@@ -14,7 +14,8 @@ from compilepath._compat.torchrec_sharded import fbgemm_module
 from compilepath._compat.tracing import fresh_number, read_outside
 from compilepath.distributed.collection import CollectionsByKernels, CollectionSpec, attribute_for
 from compilepath.distributed.local_shards import GroupSpec
-from compilepath.distributed.ops import arrived, arrived_size, input_dist, keep_turn, output_dist
+from compilepath.distributed.ops import arrived, arrived_size, input_dist, keep_turn
+from compilepath.distributed.output_dist import as_reduced, output_dist
 from compilepath.embedding.ops.gather import gather_rows
 from compilepath.embedding.ops.lookup import pool
 from compilepath.frontend import shim
@@ -82,18 +83,21 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
     ahead = _Ahead(given[0], spec)
     inputs = ahead if ahead.exists() else _InGraph(given[0], spec)
 
-    parts = []
+    # Stock encodes whole gradients, and smaller ones would lose more in half precision.
+    parts, divides_late = [], bool(spec.codecs)
     if spec.mp:
         leaving = [inputs.size(f"mp_to_{rank}") for rank in range(spec.ranks)]
         rows = _look_up(module, spec, inputs, "mp", spec.ranks, sum(leaving))
         if spec.ranks > 1:
             arriving = [inputs.size(f"from_{rank}") for rank in range(spec.ranks)]
-            rows = output_dist(rows, arriving, leaving, spec.group)
+            forward, backward = spec.codecs or ((torch.float32, 1.0),) * 2
+            divisor = spec.gradient_divisor if divides_late else 1
+            rows = output_dist(rows, arriving, leaving, spec.group, *forward, *backward, divisor)
         parts.append(rows)
     if spec.dp:
         parts.append(_look_up(module, spec, inputs, "dp", 1, inputs.size("dp_to_0")))
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    shared = parts[0].size(0) if spec.mp else 0
+    shared = parts[0].size(0) if spec.mp and not divides_late else 0
     if spec.pooled:
         return _bags(spec, inputs, rows, shared)
     return _sequences(spec, inputs, rows, shared, given[0])
@@ -148,6 +152,8 @@ def _bags(spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int) -> Keyed
         units = [first, *[count] * spec.ranks, spec.gather_width - first - count * spec.ranks]
         before, *shares, after = gathered.split([each * unit for each in units], 1)
         summed = sum(shares[1:], shares[0])
+        if spec.codecs and spec.codecs[0][0] != torch.float32:
+            summed = as_reduced(summed, *spec.codecs[0])
         if divides:
             divisors = inputs.tensor("divisors", torch.float32, samples, count)
             summed = (summed.unflatten(1, (count, unit)) / divisors[:, :, None]).flatten(1)

@@ -1,4 +1,4 @@
-"""The operators through which a graph talks to other ranks."""
+"""The input dist as operators, for a collection whose input is not known ahead of the graph."""
 
 import itertools
 from typing import Any
@@ -7,23 +7,14 @@ from weakref import finalize
 import torch
 from torch import Tensor
 
-from compilepath._compat.distributed import all_reduce, all_to_all, wait
+from compilepath._compat.distributed import all_reduce, wait
 from compilepath._compat.shapes import new_size
 from compilepath.distributed.all_to_all import IdsAllToAll
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.errors import InvalidBatchError
-from compilepath.kernels.library import define, define_check, define_composite
-
-# Sends each rank its rows. The backward pass sends their gradients the other way.
-output_dist = define_composite(
-    "output_dist(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group) -> Tensor",
-    lambda rows, arriving, leaving, group: wait(all_to_all(rows.contiguous(), arriving, leaving, group)),
-)
-
-
-# The rest serves a collection whose input is not known ahead of the graph.
+from compilepath.kernels.library import define, define_check
 
 _arrived: dict[int, dict[str, Tensor]] = {}
 _tickets = itertools.count(1)

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.quantize_comm import QuantizedCommCodec
 from torchrec import PoolingType
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
-from torchrec.distributed.types import ShardingEnv
+from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs, ShardingEnv
 
 from compilepath._compat import torchrec_sharded
+from compilepath.distributed.output_dist import Codec
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.frontend.module_lookup import Unfusable
 
 _WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
 _ROW_WISE, _DATA_PARALLEL = "row_wise", "data_parallel"
+_WIRE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Ranks(NamedTuple):
@@ -70,6 +73,7 @@ class Placement:
     groups: tuple[TableGroup, ...]  # of this rank's pieces
     replicated_groups: tuple[TableGroup, ...]
     row_bounds: dict[int, list[int]]  # for each row-wise feature: every rank's first row, then the table's size
+    codecs: tuple[Codec, Codec]  # of the output dist, forward and backward
 
     @property
     def unit(self) -> int:
@@ -120,18 +124,20 @@ def read_placement(module: Any) -> Placement:
     if len({tuple(piece for piece in own if piece.row_wise) for own in pieces[:-1]}) > 1:
         raise Unfusable("the ranks group its row_wise tables differently")
     ordered = [sources[index] for index in range(len(position))]
+    dtype = _output_type([table for _, table in ordered])
     return Placement(
         ranks=ranks,
         layout=_layout(ordered, pooled, parts.weighted),
         names=tuple(position),
         pooled=pooled,
         need_indices=parts.need_indices,
-        dtype=_output_type([table for _, table in ordered]),
+        dtype=dtype,
         pieces=tuple(map(tuple, pieces[:-1])),
         replicated=tuple(pieces[-1]),
         groups=tuple(groups[False]),
         replicated_groups=tuple(groups[True]),
         row_bounds={feature: [0, *accumulate(rows)] for feature, rows in shard_rows.items()},
+        codecs=_codecs(module, kinds if ranks.size > 1 else [], pooled, dtype),
     )
 
 
@@ -141,8 +147,6 @@ def _require_plain(module: Any) -> None:
             raise Unfusable(f"table {name!r} has the sharding type {sharding.sharding_type}")
     if (env := type(torchrec_sharded.env_of(module))) is not ShardingEnv:
         raise Unfusable(f"it is sharded over a {env.__name__}")
-    if module.qcomm_codecs_registry:
-        raise Unfusable("it quantizes its collectives")
     if getattr(module, "post_lookup_tracker_fn", None) or getattr(module, "post_odist_tracker_fn", None):
         raise Unfusable("a model tracker follows its lookups")
 
@@ -158,6 +162,36 @@ def _require_plain_table(table: Any, kind: str) -> None:
         raise Unfusable(f"table {table.name!r} lists a feature twice")
     if kind == _ROW_WISE and table.is_weighted and table.pooling == PoolingType.MEAN:
         raise Unfusable(f"row_wise table {table.name!r} takes a weighted mean")
+
+
+def _codecs(module: Any, kinds: list[str], pooled: bool, dtype: torch.dtype) -> tuple[Codec, Codec]:
+    """One all-to-all stands for all of stock's collectives, so they must agree."""
+    used = set()
+    for kind in set(kinds) - {_DATA_PARALLEL}:
+        if not pooled:
+            used.add(CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL)
+        if pooled and kind != _ROW_WISE:
+            used.add(CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL)
+        if pooled and kind not in _WHOLE_ROWS:
+            used.add(CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
+    given = [(module.qcomm_codecs_registry or {}).get(each.name) or QuantizedCommCodecs() for each in used]
+    found, plain = {(_codec(each.forward), _codec(each.backward)) for each in given}, (Codec(), Codec())
+    if len(found) > 1:
+        raise Unfusable("its all-to-all and its reduce-scatter have different codecs")
+    if found - {plain} and dtype != torch.float32:
+        raise Unfusable(f"it quantizes the collectives of tables whose output_dtype is {dtype}")
+    return found.pop() if found else plain
+
+
+def _codec(given: Any) -> Codec:
+    if type(given) is NoOpQuantizedCommCodec:
+        return Codec()
+    if type(given) is not QuantizedCommCodec:
+        raise Unfusable(f"it quantizes its collectives with a {type(given).__name__}")
+    precision, scale = torchrec_sharded.codec_settings(given)
+    if precision not in _WIRE_TYPES:
+        raise Unfusable(f"it quantizes its collectives to {precision}, not fp16 or bf16")
+    return Codec(_WIRE_TYPES[precision], 1.0 if scale is None else float(scale))
 
 
 def _layout(sources: list[tuple[str, Any]], pooled: bool, weighted: bool) -> Layout:

@@ -24,6 +24,8 @@ CASES = {
     "plain_data_parallel_models_average_their_tables": 2,
     "the_backend_alone_runs_sharded_modules_on_stocks_path": 2,
     "a_dense_part_under_fully_shard_matches_stock": 2,
+    "quantized_collectives_match_stock_in_half_the_bytes": 2,
+    "quantized_collectives_round_as_stock_under_inductor": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
     "the_example_learns_and_resumes": 2,

@@ -103,7 +103,7 @@ def expanded(each):
 
 def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
     """`plans` has the specs of each collection, by its attribute."""
-    sharders = [EmbeddingBagCollectionSharder(**sharder_options), EmbeddingCollectionSharder()]
+    sharders = [EmbeddingBagCollectionSharder(**sharder_options), EmbeddingCollectionSharder(**sharder_options)]
     whole, ranks, plan = {name: value.clone() for name, value in model.state_dict().items()}, dist.get_world_size(), {}
     for path, specs in plans.items():
         collection = getattr(model, path)

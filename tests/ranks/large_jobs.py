@@ -7,13 +7,14 @@ import pytest
 import support
 import torch
 import torch.distributed as dist
-from cases import ROW_ADAGRAD, assert_same_shards, set_id, small_specs, spoiled
-from harness import CPU, ROW_WISE, Ranker, Spec, dense_parameters, interpreted, shard
+from cases import ROW_ADAGRAD, Sequences, assert_same_shards, job, set_id, small_specs, spoiled
+from harness import CPU, ROW_WISE, Ranker, Spec, columns, dense_parameters, interpreted, shard
 from support import CLOSE, ROWS, graphs_compiled
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
 
 import compilepath
 from compilepath import InvalidBatchError, SlowPathWarning
@@ -113,3 +114,40 @@ def a_dense_part_under_fully_shard_matches_stock():
                 optimizer.step()
                 optimizer.zero_grad()
     assert_same_shards(ours, (model, optimizer))
+
+
+def _quantized_jobs(kind, *precisions):
+    specs = {**small_specs(), "rows": Spec("a", ROW_WISE, optimizer=ROW_ADAGRAD), "split": Spec("b", columns(1, 0))}
+    codecs = get_qcomm_codecs_registry(QCommsConfig(*precisions))
+    return [job(specs, kind, qcomm_codecs_registry=codecs) for _ in range(2)]
+
+
+# Far below what fp16 loses, so that a value which was not rounded shows.
+UNROUNDED = {"rtol": 1e-5, "atol": 2e-6}
+
+
+@interpreted
+def quantized_collectives_match_stock_in_half_the_bytes():
+    half, brain, full = CommType.FP16, CommType.BF16, CommType.FP32
+    for route, kind, precisions, types in [
+        ("pipeline", Ranker, (half, brain), ["c10::Half", "c10::BFloat16"]),
+        ("wrapper", Ranker, (full, half, None, 100.0), ["float", "c10::Half"]),
+        ("step", Sequences, (brain, half), ["c10::BFloat16", "c10::Half"]),
+    ]:
+        ours, stock = _quantized_jobs(kind, *precisions)
+        step = stepper(route, *ours)
+        follow_stock(step, stock, close=UNROUNDED)
+        assert_same_shards(ours, stock)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            step(batch(0))
+        sent = [each.input_dtypes[0] for each in profile.events() if each.name == "_c10d_functional::all_to_all_single"]
+        assert list(dict.fromkeys(sent)) == types
+
+    tables = _quantized_jobs(Sequences, CommType.FP8, half)[0][0].module.tables
+    assert "quantizes its collectives to fp8" in tables._compilepath["auto"].obstacle
+
+
+def quantized_collectives_round_as_stock_under_inductor():
+    ours, stock = _quantized_jobs(Ranker, CommType.BF16, CommType.FP16, None, 100.0)
+    follow_stock(stepper("step", *ours), stock, close=UNROUNDED)
+    assert_same_shards(ours, stock)

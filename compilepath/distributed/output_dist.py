@@ -1,0 +1,75 @@
+"""Sends looked-up rows to the ranks that asked for them, and their gradients back, in the precision of the codecs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compilepath._compat.distributed import all_to_all, wait
+from compilepath.kernels.library import define_composite
+
+
+class Codec(NamedTuple):
+    """One direction of TorchRec's quantized collectives. It is guarded as a plain tuple."""
+
+    dtype: torch.dtype = torch.float32
+    scale: float = 1.0
+
+    def encode(self, rows: Tensor) -> Tensor:
+        if self.dtype == torch.float32:
+            return rows.contiguous()
+        limit = torch.finfo(self.dtype).max
+        return (rows * self.scale).clamp(-limit, limit).to(self.dtype).contiguous()
+
+    def decode(self, rows: Tensor) -> Tensor:
+        return (rows if self.scale == 1 else _rounded(rows / self.scale, self.dtype)).float()
+
+
+def _rounded(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor would keep float32's precision through a plain cast."""
+    return (rows.to(dtype).view(torch.int16) ^ 0).view(dtype)
+
+
+class _OutputDist(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sizes: Any, group: str, codecs: tuple[Codec, Codec], divisor: int) -> Tensor:
+        ctx.way_back = sizes[::-1], group, codecs[1], divisor
+        return codecs[0].decode(wait(all_to_all(codecs[0].encode(rows), *sizes, group)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        sizes, group, codec, divisor = ctx.way_back
+        grad = codec.decode(wait(all_to_all(codec.encode(grad), *sizes, group)))
+        return grad if divisor == 1 else grad / divisor, None, None, None, None
+
+
+def _output_dist(rows: Tensor, arriving: list[int], leaving: list[int], group: str, *rest: Any) -> Tensor:
+    codecs, divisor = (Codec(*rest[:2]), Codec(*rest[2:4])), rest[4]
+    if codecs == (Codec(), Codec()) and divisor == 1:
+        return wait(all_to_all(rows.contiguous(), arriving, leaving, group))
+    return _OutputDist.apply(rows, (arriving, leaving), group, codecs, divisor)
+
+
+# The gradients are divided once they have arrived.
+output_dist = define_composite(
+    "output_dist(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group, ScalarType dtype, float scale, "
+    "ScalarType grad_dtype, float grad_scale, int divisor) -> Tensor",
+    _output_dist,
+)
+
+
+class _AsReduced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, codec: Codec) -> Tensor:
+        return codec.decode(_rounded(sums * codec.scale, codec.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+# Stock's reduce-scatter gives the sum of row-wise shards in the codec's type.
+as_reduced = define_composite(
+    "as_reduced(Tensor sums, ScalarType dtype, float scale) -> Tensor",
+    lambda sums, *codec: _AsReduced.apply(sums, Codec(*codec)),
+)
