@@ -49,6 +49,7 @@ class CollectionParts(NamedTuple):
     embedding_names: list[str]
     sharding_types: list[str]
     grouped_configs: list[list[list[Any]]]  # by sharding type and rank
+    ranks_per_host: list[int | None]  # by sharding type, for those that keep a table's rows on one host
     weighted: bool
     need_indices: bool
 
@@ -64,6 +65,7 @@ def parts_of(collection: Any, pooled: bool) -> CollectionParts:
         names,
         _read(collection, "_sharding_types"),
         [_read(sharding, "_grouped_embedding_configs_per_rank") for sharding in shardings],
+        [getattr(sharding, "_local_size", None) for sharding in shardings],
         weighted=pooled and _read(collection, "_is_weighted"),
         need_indices=not pooled and _read(collection, "_need_indices"),
     )

@@ -102,12 +102,12 @@ class IdsAllToAll:
 def _words_for(input_dist: InputDist, counts: np.ndarray) -> np.ndarray:
     """For each rank, the size of its lengths, ids and weights in words of 4 bytes."""
     (lengths, ids), words = counts.sum(2).T, input_dist.id_type.itemsize // 4
-    return np.stack([lengths * words, ids * words, ids * input_dist.placement.layout.weighted], axis=1)
+    return np.stack([lengths * words, ids * words, ids * input_dist.placement.sends_weights], axis=1)
 
 
 def _next_message(input_dist: InputDist, counts: np.ndarray, parts: Iterator[Tensor]) -> Message:
     lengths, ids, weights = next(parts), next(parts), next(parts)
     if input_dist.id_type != torch.int32:
         lengths, ids = (each.clone().view(input_dist.id_type) for each in (lengths, ids))  # the copy aligns them
-    pooled, weighted = input_dist.placement.pooled, input_dist.placement.layout.weighted
+    pooled, weighted = input_dist.placement.pooled, input_dist.placement.sends_weights
     return Message(counts, [lengths] * pooled, [ids], [weights.view(torch.float32)] * weighted)

@@ -11,10 +11,12 @@ from torchrec.distributed.comm_ops import get_gradient_division
 
 from compilepath._compat.torchrec_sharded import lookups_of
 from compilepath._compat.tracing import untraced
+from compilepath.distributed.collisions import ShardRemapper
 from compilepath.distributed.input_dist import InputDist, Message, Outgoing
 from compilepath.distributed.local_shards import LocalShards
 from compilepath.distributed.output_dist import Codec
 from compilepath.distributed.placement import read_placement
+from compilepath.distributed.wrappers import collection_in
 from compilepath.embedding.launch.select import kernels_for
 from compilepath.frontend.module_lookup import Unfusable
 
@@ -33,6 +35,9 @@ class CollectionSpec(NamedTuple):
     unit: int = 0
     gather_width: int = 0
     summed: tuple[Any, ...] = ()  # `InputDist.summed`
+    divides: bool = False  # some of the summed columns are means
+    positions: tuple[str, ...] | None = None  # the keys that have position weights
+    remaps: bool = False
     dtype: torch.dtype = torch.float32
     id_type: torch.dtype = torch.int64
     weighted: bool = False
@@ -54,7 +59,7 @@ class ShardedCollection:
         self.attribute = attribute_for(self.number)
         self.by_number[self.number] = self
         self.obstacle, self.explained = "", False
-        self._lookups = lookups_of(module)
+        self._lookups = lookups_of(collection_in(module))
         # Set for the length of a call, by whatever averages the replicated gradients of that call.
         self.managed, self.under_ddp = False, False
         self.local_shards: dict[str, LocalShards] = {}
@@ -66,7 +71,7 @@ class ShardedCollection:
     @untraced
     def is_current(self) -> bool:
         """False after `reshard`."""
-        return self._lookups == lookups_of(self.module())
+        return self._lookups == lookups_of(collection_in(self.module()))
 
     def _read(self, module: Any, choice: str) -> None:
         placement = self.placement = read_placement(module)
@@ -77,7 +82,9 @@ class ShardedCollection:
         self.input_dist = InputDist(placement, kernels)
         for prefix, present in (("mp", any(placement.pieces)), ("dp", placement.replicated)):
             if present:
-                self.local_shards[prefix] = LocalShards(module, placement, prefix == "dp", choice)
+                self.local_shards[prefix] = LocalShards(collection_in(module), placement, prefix == "dp", choice)
+        if placement.collisions:
+            self._remapper = ShardRemapper(module, placement)
         self._fixed = CollectionSpec(
             number=self.number,
             pooled=placement.pooled,
@@ -87,9 +94,12 @@ class ShardedCollection:
             unit=placement.unit,
             gather_width=self.input_dist.gather_width,
             summed=self.input_dist.summed,
+            divides=self.input_dist.divides,
+            positions=None if placement.positions is None else tuple(placement.positions),
+            remaps=bool(placement.collisions),
             dtype=placement.dtype,
             id_type=self.input_dist.id_type,
-            weighted=layout.weighted,
+            weighted=placement.sends_weights,
             need_indices=placement.need_indices,
             group="" if ranks.size == 1 else ranks.group.group_name,
             ranks=ranks.size,
@@ -110,7 +120,9 @@ class ShardedCollection:
 
     @untraced
     def __getitem__(self, name: str) -> Tensor:
-        """The handle of a local shard's lookup, such as `mp_0`."""
+        """The handle of a local shard's lookup, such as `mp_0`, or the token of the `remapper`."""
+        if name == "remapper":
+            return self._remapper.token
         prefix, _, index = name.partition("_")
         return self.local_shards[prefix].lookups_for(self.under_ddp)[int(index)].handle
 

@@ -173,7 +173,8 @@ class _Finder:
         if collection.obstacle or len(given) != 1 or not isinstance(given[0], KeyedJaggedTensor):
             raise _Stop
         self.sites.append(CallSite(collection, self._source_for(given[0])))
-        return _zeros_for(collection, given[0])
+        zeros = _zeros_for(collection, given[0])
+        return (zeros, None) if collection.placement.collisions else zeros
 
 
 def _first_reason(found: Iterable[Source | str]) -> str:

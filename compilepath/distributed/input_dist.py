@@ -1,5 +1,7 @@
 """The sending side of an input dist: what each rank is sent, and where its answers belong."""
 
+import functools
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,16 +10,20 @@ from torch import Tensor
 
 from compilepath.distributed.bag_capacities import BagCapacities
 from compilepath.distributed.placement import FeatureShard, Placement
+from compilepath.distributed.position_weights import PositionIndex
+from compilepath.distributed.row_splits import Dealt, RowDealer
 from compilepath.distributed.spans import carrier, join, offsets_of, positions, upload
 from compilepath.embedding import error_flags
 from compilepath.embedding.batch import RawBags
 from compilepath.embedding.checks import bag_counts, check_structure
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch import Kernels
-from compilepath.embedding.ops.jagged import exclusive_sums
 from compilepath.embedding.ops.lookup import usable_ids
 from compilepath.embedding.tables import TableSet
 from compilepath.frontend.torchrec.batch import key_order, raw_bags
+from compilepath.frontend.torchrec.remapper import hashed, replace_runs
+
+_FAR = 2**62
 
 
 class Message(NamedTuple):
@@ -77,7 +83,9 @@ class InputDist:
         self.placement, self._device, self._ranks = placement, device, len(placement.pieces)
         # Only their sizes are read.
         self._tables = TableSet(layout, [torch.empty(1, device=device)] * len(layout.tables), kernels)
-        self.id_type = torch.int32 if max(table.rows for table in layout.tables) < 2**31 else torch.int64
+        is_small = max(table.rows for table in layout.tables) < 2**31 and not placement.collisions
+        self.id_type = torch.int32 if is_small else torch.int64
+        self._positions = None if placement.positions is None else PositionIndex(layout, placement.positions)
 
         targets = [*placement.pieces, placement.replicated]
         pieces = [piece for own in targets for piece in own]
@@ -86,45 +94,51 @@ class InputDist:
         self._is_split = _column(pieces, "row_wise").astype(bool)
         self._whole = self._features[~self._is_split]
         self._whole_bounds = np.cumsum([0, *(sum(not piece.row_wise for piece in own) for own in targets)])
-        self._split = self._features[self._is_split].reshape(self._ranks, -1)[0]
-        self._blocks, self._row_bounds = self._describe_row_shards()
+        self._dealers = [RowDealer(each, placement.pooled, self.id_type, device) for each in placement.splits]
+        self._split_pieces, taken = [], self._bounds[:-1] + np.diff(self._whole_bounds)
+        for split in placement.splits:  # each [ranks, features]
+            self._split_pieces.append(taken[split.ranks][:, None] + np.arange(len(split.features)))
+            taken[split.ranks] += len(split.features)
         self._map_columns(pieces, placement.unit)
         self._capacities = BagCapacities(len(layout.features))
-
-    def _describe_row_shards(self) -> tuple[Tensor, list[Tensor] | None]:
-        bounds = [self.placement.row_bounds[feature] for feature in self._split.tolist()]
-        blocks = [max(each[1], 1) for each in bounds]
-        even = all(first == min(rank * each[1], each[-1]) for each in bounds for rank, first in enumerate(each))
-        tensors = [torch.tensor(each, dtype=self.id_type, device=self._device) for each in (blocks, *bounds)]
-        return tensors[0], None if even else tensors[1:]
 
     def _map_columns(self, pieces: list[FeatureShard], unit: int) -> None:
         """For each `unit` columns of the output: the piece that they come from, and their place in its rows.
 
-        The columns of row-wise bags appear once for each rank, and the graph sums them.
+        The row-wise bags of each sharding type appear once for each of their ranks, and the graph sums them.
         """
-        layout, ranks = self.placement.layout, np.searchsorted(self._bounds, np.arange(len(pieces)), "right") - 1
-        first_split = min((layout.features[feature].column for feature in self._split), default=0)
+        placement, features = self.placement, self.placement.layout.features
+        firsts: dict[int, int] = {}  # each sharding type's first column
+        for split in placement.splits:
+            firsts[split.lookup] = min(firsts.get(split.lookup, _FAR), *(features[at].column for at in split.features))
+        blocks = {
+            index: (firsts[split.lookup], share)
+            for split, own in zip(placement.splits, self._split_pieces)
+            for share, of_rank in enumerate(own.tolist())
+            for index in of_rank
+        }
         entries = []
         for index, piece in enumerate(pieces):
             for within in range(piece.dim // unit):
-                column = layout.features[piece.feature].column + piece.column + within * unit
-                if not piece.row_wise:
+                column = features[piece.feature].column + piece.column + within * unit
+                if piece.row_wise and placement.pooled:
+                    entries.append((*blocks[index], column, index, within))
+                elif not piece.row_wise or blocks[index][1] == 0:
                     entries.append((column, 0, 0, index, within))
-                elif self.placement.pooled:
-                    entries.append((first_split, ranks[index], column, index, within))
-                elif ranks[index] == 0:
-                    entries.append((column, 0, 0, index, within))
-        self._sources, self._within = np.array(sorted(entries), dtype=np.int64)[:, 3:].T
+        starts, shares, _, self._sources, self._within = np.array(sorted(entries), dtype=np.int64).T
         self._owners = self._features[self._sources]
         self._steps = upload(self._units[self._sources], self._device)
-        summed = self._owners[self._is_split[self._sources]]
-        self._summed = summed[: len(summed) // self._ranks] if self.placement.pooled else summed[:0]
-        means = np.array([layout.features[feature].mean for feature in self._summed], dtype=bool)
+        is_summed = self._is_split[self._sources] & placement.pooled
+        self._summed = self._owners[is_summed & (shares == 0)]
+        means = np.array([features[feature].mean for feature in self._summed], dtype=bool)
         self._means = upload(means, self._device) if means.any() else None
-        # What the graph needs: where the summed columns begin and how many they are, in units, and whether to divide.
-        self.summed = (first_split // unit, len(self._summed), self._means is not None)
-        self.gather_width = len(self._sources) // (1 if self.placement.pooled else len(layout.features))
+        # For the graph: where each sharding type's columns begin and how many a rank has, in units, and its ranks.
+        own_columns = (np.flatnonzero(is_summed & (starts == first)) for first in sorted(firsts.values()))
+        self.summed = tuple(
+            (int(at[0]), int((shares[at] == 0).sum()), int(shares[at[-1]]) + 1) for at in own_columns if len(at)
+        )
+        self.divides = self._means is not None
+        self.gather_width = len(self._sources) // (1 if placement.pooled else len(features))
 
     def pack_features(self, features: Any, pads: bool = False) -> Outgoing:
         return self.pack(key_order(features), raw_bags(features, self.placement.layout.weighted), pads)
@@ -135,11 +149,13 @@ class InputDist:
         `pads` fills a variable batch up with empty bags, so that the graph's sizes repeat and it can be replayed.
         """
         batch, pooled = self._check(order, raw), self.placement.pooled
+        weights = None if raw.weights is None or not self.placement.layout.weighted else raw.weights.detach().float()
+        if self._positions is not None:
+            weights = self._positions.of(batch.raw, batch.offsets, batch.first_bags, batch.bags)
         if pads and pooled and raw.inverse is not None:
             batch = self._padded(batch)
         raw = batch.raw
         lengths, ids = raw.lengths.to(self.id_type), raw.ids.to(self.id_type)
-        weights = None if raw.weights is None else raw.weights.detach().float()
 
         counts = np.stack([batch.bags[self._features] * pooled, batch.id_counts[self._features]])
         whole = self._whole
@@ -148,12 +164,11 @@ class InputDist:
             *(self._deal(each, batch.first_ids[whole], batch.id_counts[whole]) for each in (ids, weights)),
         ]
         moves = None
-        if len(self._split):
-            *dealt, moves, id_counts = self._deal_by_row(batch, lengths, ids, weights)
-            counts[1, self._is_split] = id_counts.ravel()
+        for dealer, own in zip(self._dealers, self._split_pieces):
+            *dealt, moves, counts[1, own] = self._deal_by_row(dealer, batch, lengths, ids, weights)
             for column, more in zip(columns, dealt):
-                for parts, part in zip(column, more):
-                    parts.append(part)
+                for rank, part in zip(dealer.ranks, more):
+                    column[rank].append(part)
         bounds = self._bounds.tolist()
         *messages, data_parallel = (
             Message(counts[:, a:b], *parts) for a, b, *parts in zip(bounds, bounds[1:], *columns)
@@ -166,7 +181,12 @@ class InputDist:
         return Outgoing(messages, data_parallel, inputs)
 
     def _check(self, order: KeyOrder, raw: RawBags) -> _Checked:
-        raw, samples, offsets, extents = check_batch(self._tables, order, raw)
+        if self.placement.collisions:  # any id will do
+            zeros = raw._replace(ids=torch.zeros_like(raw.ids))
+            checked, samples, offsets, extents = check_batch(self._tables, order, zeros)
+            raw = checked._replace(ids=usable_ids(raw.ids))
+        else:
+            raw, samples, offsets, extents = check_batch(self._tables, order, raw)
         first_bags, bags, rows, begins, ends = (
             torch.cat([extents, offsets[extents[:, :2].cumsum(1)]], 1).cpu().numpy().T
         )
@@ -184,31 +204,23 @@ class InputDist:
         totals = np.diff(np.concatenate([[0], sizes.cumsum()])[self._whole_bounds])
         return [[part] for part in join(tensor, begins, sizes).split_with_sizes(totals.tolist())]
 
-    def _deal_by_row(self, batch: _Checked, lengths: Tensor, ids: Tensor, weights: Tensor | None) -> tuple[Any, ...]:
-        """Each rank's lengths, ids and weights; where each id went; and the ids' number by rank and feature."""
-        features, ranks, pooled = self._split, self._ranks, self.placement.pooled
+    def _deal_by_row(
+        self, dealer: RowDealer, batch: _Checked, lengths: Tensor, ids: Tensor, weights: Tensor | None
+    ) -> Dealt:
+        features = dealer.features
         bags, runs = batch.bags[features], (batch.first_ids[features], batch.id_counts[features])
         lengths, ids = join(lengths, batch.first_bags[features], bags), join(ids, *runs)
-        weights = None if weights is None else join(weights, *runs)
-        if len(ids):
-            lengths, ids, weights, _, moves = torch.ops.fbgemm.block_bucketize_sparse_features(
-                *(lengths, ids, False, not pooled, self._blocks, ranks, weights),
-                batch_size_per_feature=upload(bags, self._device).to(self.id_type),
-                max_B=int(bags.max()),
-                block_bucketize_pos=self._row_bounds,
-            )
-        else:
-            lengths, moves = lengths.repeat(ranks), ids
-        ends = exclusive_sums(lengths)[upload(np.tile(bags, ranks).cumsum(), self._device)].cpu().numpy()
-        counts = np.diff(ends, prepend=0).reshape(ranks, -1)
-        totals = counts.sum(1).tolist()
-        return (
-            lengths.split_with_sizes([int(bags.sum())] * ranks) if pooled else (),
-            ids.split_with_sizes(totals),
-            () if weights is None else weights.split_with_sizes(totals),
-            moves,
-            counts,
-        )
+        if self.placement.collisions:
+            self._hash(ids, features, runs[1])
+        return dealer.deal(bags, lengths, ids, None if weights is None else join(weights, *runs))
+
+    def _hash(self, ids: Tensor, features: np.ndarray, counts: np.ndarray) -> None:
+        """By each table's `input_hash_func`, in place."""
+        layout, runs = self.placement.layout, defaultdict(list)
+        for feature, first, count in zip(features.tolist(), offsets_of(counts).tolist(), counts.tolist()):
+            runs[layout.tables[layout.features[feature].table].name].append((first, first + count))
+        for table, own in runs.items():
+            replace_runs(ids, own, functools.partial(hashed, self.placement.collisions[table]))
 
     def _bags_of_samples(self, batch: _Checked, features: np.ndarray) -> Tensor:
         """[samples, features], or a column that serves them all."""
@@ -252,8 +264,9 @@ class InputDist:
         self, batch: _Checked, begins: np.ndarray, id_counts: np.ndarray, moves: Tensor
     ) -> dict[int, Tensor]:
         """For each row-wise feature, the row at which each id's answer begins."""
-        totals = id_counts[self._is_split].reshape(self._ranks, -1).sum(1)
-        shifts = begins[:-1][self._is_split][:: len(self._split)] - offsets_of(totals) * self.gather_width
+        (own,), features = self._split_pieces, self._dealers[0].features  # sequences have no other split than all ranks
+        totals = id_counts[own].sum(1)
+        shifts = begins[own[:, 0]] - offsets_of(totals) * self.gather_width
         ranks = torch.bucketize(moves, upload(totals.cumsum(), self._device), right=True)
         rows = moves * self.gather_width + upload(shifts, self._device)[ranks]
-        return dict(zip(self._split.tolist(), rows.split_with_sizes(batch.id_counts[self._split].tolist())))
+        return dict(zip(features.tolist(), rows.split_with_sizes(batch.id_counts[features].tolist())))

@@ -71,6 +71,7 @@ class LocalShards:
         self._groups: Sequence[TableGroup] = placement.replicated_groups if replicated else placement.groups
         pieces: Sequence[FeatureShard] = placement.replicated if replicated else placement.pieces[placement.ranks.own]
         self._pooled, self._unit, self._device = placement.pooled, placement.unit, device
+        self._remaps = bool(placement.collisions)
         self._units = np.array([piece.dim // self._unit for piece in pieces], dtype=np.int64)
         self._bounds = np.cumsum([0, *(group.pieces for group in self._groups)]).tolist()
 
@@ -123,6 +124,8 @@ class LocalShards:
                 runs = [each[:, own].T.ravel() for each in (offsets_of(id_counts), id_counts)]
                 inputs[f"ids_{index}"] = join(ids, *runs)
                 inputs[f"weights_{index}"] = None if weights is None else join(weights, *runs)
+                if self._remaps:
+                    inputs[f"runs_{index}"] = self._runs(offsets_of(id_counts[:, own].T), id_counts[:, own].T)
                 lay_out = self._padded if self._pooled else self._one_bag_each
                 inputs[f"offsets_{index}"], places, strides[own], size = lay_out(lengths, first_rows, rows, own)
             else:
@@ -130,12 +133,17 @@ class LocalShards:
                 extents = np.stack([first_rows[:, own], rows[:, own], places * self._unit], axis=2)
                 inputs[f"extents_{index}"] = upload(extents.reshape(-1, 3), device)
                 inputs[f"rows_{index}"] = carrier(size)
+                if self._remaps:
+                    inputs[f"runs_{index}"] = self._runs(offsets_of(id_counts)[:, own].T, id_counts[:, own].T)
             begins[:, own], total = total + places, total + size
         if len(self._groups) > 1 or any(by_fbgemm):
             inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes).unsqueeze_(1)
         for rank, size in enumerate(sizes.sum(1).tolist()):
             inputs[f"to_{rank}"] = carrier(size)
         return inputs
+
+    def _runs(self, firsts: np.ndarray, counts: np.ndarray) -> Tensor:
+        return upload(np.stack([firsts, firsts + counts], axis=2), self._device)
 
     def _padded(self, lengths: Any, first_bags: np.ndarray, bags: np.ndarray, own: slice) -> tuple[Any, ...]:
         """FBGEMM's kernels get a fixed batch, feature after feature, filled up with empty bags."""

@@ -13,9 +13,12 @@ from compilepath._compat.shapes import check
 from compilepath._compat.torchrec_sharded import fbgemm_module
 from compilepath._compat.tracing import fresh_number, read_outside
 from compilepath.distributed.collection import CollectionsByKernels, CollectionSpec, attribute_for
+from compilepath.distributed.collisions import after_lookup, remap_shard
 from compilepath.distributed.local_shards import GroupSpec
 from compilepath.distributed.ops import arrived, arrived_size, input_dist, keep_turn
 from compilepath.distributed.output_dist import as_reduced, output_dist
+from compilepath.distributed.position_weights import weights_at
+from compilepath.distributed.wrappers import collection_in, position_weights
 from compilepath.embedding.ops.gather import gather_rows
 from compilepath.embedding.ops.lookup import pool
 from compilepath.frontend import shim
@@ -88,6 +91,8 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
     if spec.mp:
         leaving = [inputs.size(f"mp_to_{rank}") for rank in range(spec.ranks)]
         rows = _look_up(module, spec, inputs, "mp", spec.ranks, sum(leaving))
+        if spec.remaps:
+            after_lookup(_token(module, "remapper"), rows.detach())
         if spec.ranks > 1:
             arriving = [inputs.size(f"from_{rank}") for rank in range(spec.ranks)]
             forward, backward = spec.codecs or ((torch.float32, 1.0),) * 2
@@ -98,9 +103,8 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
         parts.append(_look_up(module, spec, inputs, "dp", 1, inputs.size("dp_to_0")))
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
     shared = parts[0].size(0) if spec.mp and not divides_late else 0
-    if spec.pooled:
-        return _bags(spec, inputs, rows, shared)
-    return _sequences(spec, inputs, rows, shared, given[0])
+    result = _bags(spec, inputs, rows, shared) if spec.pooled else _sequences(spec, inputs, rows, shared, given[0])
+    return (result, None) if spec.remaps else result
 
 
 def _look_up(module: Any, spec: CollectionSpec, inputs: Any, prefix: str, sources: int, total: int) -> Tensor:
@@ -108,20 +112,28 @@ def _look_up(module: Any, spec: CollectionSpec, inputs: Any, prefix: str, source
     groups = [GroupSpec(*group) for group in (spec.mp if prefix == "mp" else spec.dp)]
     reorders = len(groups) > 1 or groups[0].by_fbgemm
     results, shared = [], None
+
+    def remapped(ids: Tensor, index: int) -> Tensor:
+        if not spec.remaps:
+            return ids
+        runs = inputs.tensor(f"{prefix}_runs_{index}", torch.int64, groups[index].pieces, sources, 2)
+        return remap_shard(_token(module, "remapper"), ids, runs, sum(each.pieces for each in groups[:index]))
+
     for index, group in enumerate(groups):
         if group.by_fbgemm:
-            ids, weights = _ids_and_weights(spec, inputs, f"{prefix}_ids_{index}", f"{prefix}_weights_{index}")
+            ids, weights = _ids_and_weights(module, spec, inputs, f"{prefix}_{{}}_{index}")
             name = f"{prefix}_offsets_{index}"
             bags = (inputs.size(name) - 1) // group.pieces if spec.pooled else 1
             offsets = inputs.tensor(name, torch.int64, bags * group.pieces + 1)
-            result = fbgemm_module(module, group.lookup, group.place, False)(ids, offsets, weights)
+            tables = fbgemm_module(collection_in(module), group.lookup, group.place, False)
+            result = tables(remapped(ids, index), offsets, weights)
             results.append(result.float().reshape(result.size(0) * (result.size(1) // spec.unit), spec.unit))
             continue
         if shared is None:
-            ids, weights = _ids_and_weights(spec, inputs, f"{prefix}_ids", f"{prefix}_weights")
+            ids, weights = _ids_and_weights(module, spec, inputs, f"{prefix}_{{}}")
             shared = (ids, _vector(inputs, f"{prefix}_offsets", torch.int64), weights)
         ids, offsets, weights = shared
-        handle = read_outside(module, ("_compilepath", (shim.tracing_kernels(),), (f"{prefix}_{index}",)))
+        ids, handle = remapped(ids, index), _token(module, f"{prefix}_{index}")
         features = _repeated(max(group.pieces, 1), sources)
         extents = inputs.tensor(f"{prefix}_extents_{index}", torch.int64, len(features), 3)
         count = inputs.size(f"{prefix}_rows_{index}") if reorders else total
@@ -134,9 +146,18 @@ def _look_up(module: Any, spec: CollectionSpec, inputs: Any, prefix: str, source
     return gather_rows(results[0] if len(results) == 1 else torch.cat(results), order, 0, 1)
 
 
-def _ids_and_weights(spec: CollectionSpec, inputs: Any, of_ids: str, of_weights: str) -> tuple[Tensor, Tensor | None]:
-    ids = _vector(inputs, of_ids, spec.id_type)
-    return ids, inputs.tensor(of_weights, torch.float32, ids.size(0)) if spec.weighted else None
+def _ids_and_weights(module: Any, spec: CollectionSpec, inputs: Any, names: str) -> tuple[Tensor, Tensor | None]:
+    """`names` has a gap for either word."""
+    ids = _vector(inputs, names.format("ids"), spec.id_type)
+    weights = inputs.tensor(names.format("weights"), torch.float32, ids.size(0)) if spec.weighted else None
+    if spec.positions is not None:
+        given, gain = position_weights(module), spec.gradient_divisor if names.startswith("mp") else 1
+        weights = weights_at(weights, [given[key] for key in spec.positions], gain)
+    return ids, weights
+
+
+def _token(module: Any, name: str) -> Tensor:
+    return read_outside(module, ("_compilepath", (shim.tracing_kernels(),), (name,)))
 
 
 @torch.compiler.assume_constant_result
@@ -145,19 +166,24 @@ def _repeated(features: int, times: int) -> tuple[int, ...]:
 
 
 def _bags(spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int) -> KeyedTensor:
-    samples, unit, (first, count, divides) = inputs.samples("gather_index"), spec.unit, spec.summed
+    samples, unit = inputs.samples("gather_index"), spec.unit
     gather_index = inputs.tensor("gather_index", torch.int64, samples, spec.gather_width)
     gathered = gather_rows(rows, gather_index, shared, spec.gradient_divisor)
-    if count:
-        units = [first, *[count] * spec.ranks, spec.gather_width - first - count * spec.ranks]
-        before, *shares, after = gathered.split([each * unit for each in units], 1)
-        summed = sum(shares[1:], shares[0])
-        if spec.codecs and spec.codecs[0][0] != torch.float32:
-            summed = as_reduced(summed, *spec.codecs[0])
-        if divides:
-            divisors = inputs.tensor("divisors", torch.float32, samples, count)
-            summed = (summed.unflatten(1, (count, unit)) / divisors[:, :, None]).flatten(1)
-        gathered = torch.cat([each for each in (before, summed, after) if each.size(1)], 1)
+    if spec.summed:
+        units, end, counts = [], 0, [count for _, count, _ in spec.summed]
+        for first, count, ranks in spec.summed:
+            units += [first - end, count * ranks]
+            end = first + count * ranks
+        parts = list(gathered.split([each * unit for each in (*units, spec.gather_width - end)], 1))
+        divisors: Any = spec.divides and inputs.tensor("divisors", torch.float32, samples, sum(counts)).split(counts, 1)
+        for index, (_, count, ranks) in enumerate(spec.summed):
+            summed = parts[2 * index + 1].unflatten(1, (ranks, count * unit)).sum(1)
+            if spec.codecs and spec.codecs[0][0] != torch.float32:
+                summed = as_reduced(summed, *spec.codecs[0])
+            if spec.divides:
+                summed = (summed.unflatten(1, (count, unit)) / divisors[index][:, :, None]).flatten(1)
+            parts[2 * index + 1] = summed
+        gathered = torch.cat([each for each in parts if each.size(1)], 1)
     return KeyedTensor(keys=list(spec.names), length_per_key=list(spec.dims), values=gathered.to(spec.dtype))
 
 

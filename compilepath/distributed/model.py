@@ -21,6 +21,7 @@ from compilepath.distributed.local_checks import CHECKED, LocalCheck
 from compilepath.distributed.placement import Ranks
 from compilepath.distributed.sources import ModelCall
 from compilepath.distributed.sparse_data_dist import SparseDataDist
+from compilepath.distributed.wrappers import collection_in
 from compilepath.errors import InvalidBatchError, warn_slow
 
 _REMEMBERED_CALLS = 8
@@ -38,7 +39,9 @@ class Sharded:
         if type(env) is not ShardingEnv:
             raise NotImplementedError(f"{type(self._wrapper).__name__} over a {type(env).__name__} is not supported")
         if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-            raise NotImplementedError("FullyShardedDataParallel is not supported; shard the dense part with fully_shard")
+            raise NotImplementedError(
+                "FullyShardedDataParallel is not supported; shard the dense part with fully_shard"
+            )
         self.ranks, self._replays = Ranks.of(self._wrapper, self._wrapper.device), replays
         self.stream, self._copier = streams.SideStream(self.ranks.device), streams.Copier(self.ranks.device)
         frontend.install()
@@ -76,7 +79,9 @@ class Sharded:
                 collection.explained, self._stock[module] = True, _waiting(module.forward)
                 self._explain(f"{collection.why_eager()}.")
             elif shards := collection.local_shards.get("dp"):
-                self._reducers += [each for each in lookups_of(module) if isinstance(each, DistributedDataParallel)]
+                self._reducers += [
+                    each for each in lookups_of(collection_in(module)) if isinstance(each, DistributedDataParallel)
+                ]
                 parameters += [table for lookup in shards.lookups for table in lookup.tables.parameters]
         self._replicas, self._wrapped = data_parallel.Replicas(parameters, self.ranks), wrapped
         self._found.clear()

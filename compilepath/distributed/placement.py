@@ -14,12 +14,14 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs, ShardingEnv
 
 from compilepath._compat import torchrec_sharded
+from compilepath.distributed import wrappers
 from compilepath.distributed.output_dist import Codec
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.frontend.module_lookup import Unfusable
 
 _WHOLE_ROWS = ("table_wise", "column_wise", "table_column_wise")
 _ROW_WISE, _DATA_PARALLEL = "row_wise", "data_parallel"
+_SPLIT_ROWS = (_ROW_WISE, "table_row_wise", "grid_shard")
 _WIRE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -60,6 +62,16 @@ class TableGroup(NamedTuple):
     tables: tuple[str, ...]
 
 
+class RowSplit(NamedTuple):
+    """Pieces whose rows are shared by the same ranks: all of them, or one host's."""
+
+    lookup: int
+    ranks: range
+    features: tuple[int, ...]
+    bounds: list[list[int]]  # for each piece: every rank's first row, then the table's size
+    raw_ranges: list[tuple[int, int]]  # under managed collision: each piece's range of ids, and its buckets
+
+
 @dataclass(frozen=True)
 class Placement:
     ranks: Ranks
@@ -68,12 +80,18 @@ class Placement:
     pooled: bool
     need_indices: bool
     dtype: torch.dtype  # of the output
-    pieces: tuple[tuple[FeatureShard, ...], ...]  # for each rank, row-wise ones last
+    pieces: tuple[tuple[FeatureShard, ...], ...]  # for each rank, with those of `splits` last and in their order
     replicated: tuple[FeatureShard, ...]
     groups: tuple[TableGroup, ...]  # of this rank's pieces
     replicated_groups: tuple[TableGroup, ...]
-    row_bounds: dict[int, list[int]]  # for each row-wise feature: every rank's first row, then the table's size
+    splits: tuple[RowSplit, ...]
     codecs: tuple[Codec, Codec]  # of the output dist, forward and backward
+    positions: dict[str, int] | None  # under feature processors: how many position weights each key has
+    collisions: dict[str, Any]  # under managed collision: this rank's module for each table
+
+    @property
+    def sends_weights(self) -> bool:
+        return self.layout.weighted or self.positions is not None
 
     @property
     def unit(self) -> int:
@@ -85,10 +103,11 @@ class Placement:
         return tuple(self.layout.tables[feature.table].dim for feature in self.layout.features)
 
 
-def read_placement(module: Any) -> Placement:
+def read_placement(outer: Any) -> Placement:
     """Raises `Unfusable`, on every rank alike."""
+    module, positions = wrappers.collection_in(outer), wrappers.position_lengths(outer)
     if type(module) not in (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection):
-        raise Unfusable("only EmbeddingBagCollection and EmbeddingCollection are compiled when sharded")
+        raise Unfusable(f"a {type(module).__name__} is not among the sharded modules that are compiled")
     _require_plain(module)
     pooled = type(module) is ShardedEmbeddingBagCollection
     parts = torchrec_sharded.parts_of(module, pooled)
@@ -98,36 +117,34 @@ def read_placement(module: Any) -> Placement:
     sources: dict[int, tuple[str, Any]] = {}
     pieces: list[list[FeatureShard]] = [[] for _ in range(ranks.size + 1)]  # the replicated ones last
     groups: dict[bool, list[TableGroup]] = {False: [], True: []}
-    shard_rows: dict[int, list[int]] = {}
-    for lookup in sorted(range(len(kinds)), key=lambda index: kinds[index] == _ROW_WISE):
-        replicated, row_wise = kinds[lookup] == _DATA_PARALLEL, kinds[lookup] == _ROW_WISE
+    collisions, splits = wrappers.collision_modules(outer, ranks.size), list[RowSplit]()
+    for lookup in sorted(range(len(kinds)), key=lambda index: kinds[index] in _SPLIT_ROWS):
+        replicated, row_wise = kinds[lookup] == _DATA_PARALLEL, kinds[lookup] in _SPLIT_ROWS
+        held: list[list[tuple[FeatureShard, Any]]] = [[] for _ in range(ranks.size)]
         for rank, configs in enumerate(parts.grouped_configs[lookup]):
             if replicated and rank != ranks.own:
                 continue
-            own = pieces[-1 if replicated else rank]
             for index, config in enumerate(configs):
-                before = len(own)
+                before = len(held[rank])
                 for table in config.embedding_tables:
                     _require_plain_table(table, kinds[lookup])
-                    row, column = (0, 0) if replicated else table.local_metadata.shard_offsets
+                    column = 0 if replicated else table.local_metadata.shard_offsets[1]
                     for key, name in zip(table.feature_names, table.embedding_names):
                         sources[position[name]] = (key, table)
-                        own.append(FeatureShard(position[name], column, table.local_cols, row_wise))
-                        if row_wise:
-                            rows = shard_rows.setdefault(position[name], [])
-                            if table.local_rows and row != sum(rows):
-                                raise Unfusable(f"the row_wise shards of table {table.name!r} are not in rank order")
-                            rows.append(table.local_rows)
+                        held[rank].append((FeatureShard(position[name], column, table.local_cols, row_wise), table))
                 if rank == ranks.own:
                     tables = tuple(table.name for table in config.embedding_tables)
-                    groups[replicated].append(TableGroup(lookup, index, len(own) - before, tables))
-    if len({tuple(piece for piece in own if piece.row_wise) for own in pieces[:-1]}) > 1:
-        raise Unfusable("the ranks group its row_wise tables differently")
+                    groups[replicated].append(TableGroup(lookup, index, len(held[rank]) - before, tables))
+            pieces[-1 if replicated else rank] += [piece for piece, _ in held[rank]]
+        if row_wise:
+            size = ranks.size if kinds[lookup] == _ROW_WISE else parts.ranks_per_host[lookup] or ranks.size
+            hosts = [range(first, first + size) for first in range(0, ranks.size, size)]
+            splits += [_row_split(lookup, host, held, collisions) for host in hosts if any(held[at] for at in host)]
     ordered = [sources[index] for index in range(len(position))]
     dtype = _output_type([table for _, table in ordered])
     return Placement(
         ranks=ranks,
-        layout=_layout(ordered, pooled, parts.weighted),
+        layout=_layout(ordered, pooled, parts.weighted and positions is None),
         names=tuple(position),
         pooled=pooled,
         need_indices=parts.need_indices,
@@ -136,14 +153,33 @@ def read_placement(module: Any) -> Placement:
         replicated=tuple(pieces[-1]),
         groups=tuple(groups[False]),
         replicated_groups=tuple(groups[True]),
-        row_bounds={feature: [0, *accumulate(rows)] for feature, rows in shard_rows.items()},
+        splits=tuple(splits),
         codecs=_codecs(module, kinds if ranks.size > 1 else [], pooled, dtype),
+        positions=positions,
+        collisions=collisions,
     )
+
+
+def _row_split(lookup: int, ranks: range, held: list[list[Any]], collisions: dict[str, Any]) -> RowSplit:
+    first, bounds = held[ranks.start], []
+    if any([piece for piece, _ in held[rank]] != [piece for piece, _ in first] for rank in ranks):
+        raise Unfusable("the ranks group its row-wise tables differently")
+    for place, (_, table) in enumerate(first):
+        shards = [held[rank][place][1] for rank in ranks]
+        bounds.append([0, *accumulate(each.local_rows for each in shards)])
+        is_moved = (
+            each.local_rows and each.local_metadata.shard_offsets[0] != at for each, at in zip(shards, bounds[-1])
+        )
+        if any(is_moved) or bounds[-1][-1] != table.num_embeddings:
+            raise Unfusable(f"the row-wise shards of table {table.name!r} are not in rank order")
+    modules = [collisions[table.name] for _, table in first] if collisions else []
+    features = tuple(piece.feature for piece, _ in first)
+    return RowSplit(lookup, ranks, features, bounds, [(each.input_size(), each.buckets()) for each in modules])
 
 
 def _require_plain(module: Any) -> None:
     for name, sharding in module.module_sharding_plan.items():
-        if sharding.sharding_type not in (*_WHOLE_ROWS, _ROW_WISE, _DATA_PARALLEL):
+        if sharding.sharding_type not in (*_WHOLE_ROWS, *_SPLIT_ROWS, _DATA_PARALLEL):
             raise Unfusable(f"table {name!r} has the sharding type {sharding.sharding_type}")
     if (env := type(torchrec_sharded.env_of(module))) is not ShardingEnv:
         raise Unfusable(f"it is sharded over a {env.__name__}")
@@ -160,8 +196,10 @@ def _require_plain_table(table: Any, kind: str) -> None:
             raise Unfusable(f"table {table.name!r} sets {option}")
     if len(set(table.feature_names)) < len(table.feature_names):
         raise Unfusable(f"table {table.name!r} lists a feature twice")
-    if kind == _ROW_WISE and table.is_weighted and table.pooling == PoolingType.MEAN:
-        raise Unfusable(f"row_wise table {table.name!r} takes a weighted mean")
+    if kind == "grid_shard" and table.pooling == PoolingType.MEAN:
+        raise Unfusable(f"each shard of grid_shard table {table.name!r} takes a mean of its own ids")
+    if kind in _SPLIT_ROWS and table.is_weighted and table.pooling == PoolingType.MEAN:
+        raise Unfusable(f"{kind} table {table.name!r} takes a weighted mean")
 
 
 def _codecs(module: Any, kinds: list[str], pooled: bool, dtype: torch.dtype) -> tuple[Codec, Codec]:

@@ -101,4 +101,5 @@ class SparseDataDist:
 
 
 def _varies(name: str, site: CallSite) -> bool:
-    return "_extents_" not in name and (site.collection.placement.pooled or "_offsets_" not in name)
+    is_fixed = "_extents_" in name or "_runs_" in name
+    return not is_fixed and (site.collection.placement.pooled or "_offsets_" not in name)

@@ -9,6 +9,7 @@ import pytest
 
 # With their numbers of ranks, in the order they run.
 CASES = {
+    "tables_on_two_hosts_match_stock": 4,
     "weights_uneven_shards_accumulation_and_clipping": 3,
     "one_graph_serves_every_placement_and_batch": 2,
     "the_pipeline_trains_each_batch_once": 2,
@@ -26,6 +27,9 @@ CASES = {
     "a_dense_part_under_fully_shard_matches_stock": 2,
     "quantized_collectives_match_stock_in_half_the_bytes": 2,
     "quantized_collectives_round_as_stock_under_inductor": 2,
+    "position_weights_train_beside_their_shards": 2,
+    "managed_collision_evicts_as_stock": 2,
+    "an_eviction_for_a_bad_batch_is_taken_back": 1,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
     "the_example_learns_and_resumes": 2,

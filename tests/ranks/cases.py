@@ -371,14 +371,12 @@ def fbgemms_optimizers_and_schedules_match_stock():
 def what_is_not_compiled_runs_on_stocks_path():
     specs = small_specs()
     ours, stock = job(specs), job(specs)
-    ours[0].module.tables.module_sharding_plan["first"].sharding_type = "grid_shard"  # real ones need several hosts
+    ours[0].module.tables.register_post_odist_tracker_fn(lambda *_: None)
     with pytest.warns(SlowPathWarning) as caught:
         step = compilepath.compile_step(*ours)
         for number in range(3):
             torch.testing.assert_close(step(batch(number)), support.loop_step(*stock, batch(number)), **CLOSE)
-    assert "'tables' runs TorchRec's own forward, because table 'first' has the sharding type grid_shard" in str(
-        caught[0].message
-    )
+    assert "'tables' runs TorchRec's own forward, because a model tracker follows" in str(caught[0].message)
     assert_same_shards(ours, stock)
 
 

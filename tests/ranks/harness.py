@@ -1,5 +1,6 @@
 """Sharded models beside an unsharded twin that sees every rank's batch."""
 
+import os
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,10 +10,13 @@ import torch.distributed as dist
 from support import ROWS
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, KeyedJaggedTensor, PoolingType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 from without_inductor import UNDER_INDUCTOR, interpret
 
@@ -103,14 +107,24 @@ def expanded(each):
 
 def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
     """`plans` has the specs of each collection, by its attribute."""
-    sharders = [EmbeddingBagCollectionSharder(**sharder_options), EmbeddingCollectionSharder(**sharder_options)]
+    of_bags, of_sequences = (
+        EmbeddingBagCollectionSharder(**sharder_options),
+        EmbeddingCollectionSharder(**sharder_options),
+    )
+    sharders = [
+        of_bags,
+        of_sequences,
+        FeatureProcessedEmbeddingBagCollectionSharder(of_bags),
+        ManagedCollisionEmbeddingBagCollectionSharder(of_bags),
+        ManagedCollisionEmbeddingCollectionSharder(of_sequences),
+    ]
     whole, ranks, plan = {name: value.clone() for name, value in model.state_dict().items()}, dist.get_world_size(), {}
     for path, specs in plans.items():
         collection = getattr(model, path)
         _attach_optimizers(collection, specs)
-        sharder = sharders[isinstance(collection, EmbeddingCollection)]
+        sharder = next(each for each in sharders if isinstance(collection, each.module_type))
         places = {name: spec.place for name, spec in specs.items()}
-        per_host = ranks if device == CPU else 1  # so that every rank has the first GPU
+        per_host = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if device == CPU else 1  # all have the first GPU
         plan[path] = sharding_plan.construct_module_sharding_plan(
             collection, places, sharder, per_host, ranks, device.type
         )
@@ -118,15 +132,15 @@ def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
         model, device=device, plan=ShardingPlan(plan), sharders=sharders, init_data_parallel=init_data_parallel
     )
     for name, value in sharded.state_dict().items():
-        for part, where in local_parts(value):
+        for part, where in () if "_managed_collision" in name else local_parts(value):
             part.copy_(whole[name][where])
     return sharded
 
 
 def _attach_optimizers(collection, specs):
     for name, table in collection.named_parameters():
-        spec = specs[name.split(".")[1]]
-        if spec.place is not REPLICATED:
+        spec = specs.get(name.split(".")[-2]) if name.endswith(".weight") else None
+        if spec and spec.place is not REPLICATED:
             _apply_optimizer_in_backward(spec.optimizer[0], [table], dict(spec.optimizer[1]))
 
 

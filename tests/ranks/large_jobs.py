@@ -1,6 +1,8 @@
 """More of what every rank runs: the features of large jobs, each beside stock TorchRec on the same ranks."""
 
+import os
 import warnings
+from unittest import mock
 
 import harness
 import pytest
@@ -8,16 +10,40 @@ import support
 import torch
 import torch.distributed as dist
 from cases import ROW_ADAGRAD, Sequences, assert_same_shards, job, set_id, small_specs, spoiled
-from harness import CPU, ROW_WISE, Ranker, Spec, columns, dense_parameters, interpreted, shard
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
+from harness import (
+    CPU,
+    REPLICATED,
+    ROW_WISE,
+    Pair,
+    Ranker,
+    Spec,
+    columns,
+    dense_parameters,
+    interpreted,
+    on,
+    shard,
+    steps,
+)
 from support import CLOSE, ROWS, graphs_compiled
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed import sharding_plan
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
+from torchrec.modules import mc_modules
+from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import (
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+)
 
 import compilepath
 from compilepath import InvalidBatchError, SlowPathWarning
+
+DECAYED = (ROW_ADAGRAD[0], {**ROW_ADAGRAD[1], "weight_decay": 0.1})  # FBGEMM's kernels serve it
 
 
 def batch(number, **options):
@@ -118,6 +144,8 @@ def a_dense_part_under_fully_shard_matches_stock():
 
 def _quantized_jobs(kind, *precisions):
     specs = {**small_specs(), "rows": Spec("a", ROW_WISE, optimizer=ROW_ADAGRAD), "split": Spec("b", columns(1, 0))}
+    if kind is Sequences:
+        specs = {"first": Spec("ab", on(0)), "second": Spec("c", on(1)), "rows": Spec("d", ROW_WISE)}
     codecs = get_qcomm_codecs_registry(QCommsConfig(*precisions))
     return [job(specs, kind, qcomm_codecs_registry=codecs) for _ in range(2)]
 
@@ -151,3 +179,160 @@ def quantized_collectives_round_as_stock_under_inductor():
     ours, stock = _quantized_jobs(Ranker, CommType.BF16, CommType.FP16, None, 100.0)
     follow_stock(stepper("step", *ours), stock, close=UNROUNDED)
     assert_same_shards(ours, stock)
+
+
+@interpreted
+@mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2")
+def tables_on_two_hosts_match_stock():
+    def on_one_host(*arguments):
+        placed = columns(3, 2)(*arguments)
+        placed.sharding_type = "table_column_wise"
+        return placed
+
+    host, grid = sharding_plan.table_row_wise, sharding_plan.grid_shard
+    specs = {
+        "near": Spec("ab", host(0), 4, optimizer=ROW_ADAGRAD, rows=41),
+        "whole": Spec("a", on(1)),
+        "grid": Spec("c", grid([1, 0]), 256),
+        "far": Spec("d", host(1), 12),
+        "rows": Spec("b", ROW_WISE),
+        "split": Spec("d", on_one_host, 16),
+    }
+    ours, stock = job(specs), job(specs)
+    step, before = stepper("step", *ours), graphs_compiled()
+    follow_stock(step, stock)
+    assert_same_shards(ours, stock)
+    assert graphs_compiled() == before + 1
+
+    # Stock cannot run these batches on gloo. Only one host has row-wise shards.
+    specs = {"far": Spec("ab", host(1), mean=True), "sums": Spec("c", host(1), 4), "replica": Spec("d", REPLICATED)}
+    Pair(lambda: Ranker(specs), {"tables": specs}).train([*steps(2), *steps(2, variable=True), *steps(1, longest=0)])
+
+
+class Positioned(Ranker):
+    def __init__(self, specs, as_collection=False):
+        super().__init__(specs, weighted=True)
+        lengths = {"a": 4, "c": 6, "d": 5}
+        if as_collection:
+            processors = PositionWeightedModuleCollection(lengths)
+        else:
+            processors = {key: PositionWeightedModule(lengths.get(key, 4)) for key in harness.KEYS}
+        self.tables = FeatureProcessedEmbeddingBagCollection(self.tables, processors)
+        for name, weights in self.named_parameters():
+            if "position" in name:
+                nn.init.uniform_(weights, 0.5, 1.5)
+
+
+@interpreted
+def position_weights_train_beside_their_shards():
+    # On a CPU, FBGEMM's kernels take the weights' gradient from rows that they have already updated.
+    specs = {"first": Spec("abc", on(0), optimizer=DECAYED), "replica": Spec("d", REPLICATED)}
+    ours, stock = job(specs, Positioned), job(specs, Positioned)
+    step = stepper("step", *ours)
+    follow_stock(step, stock)
+    with pytest.raises(InvalidBatchError, match=r"feature '.' has a bag of \d+ ids, but only \d position weights"):
+        step(batch(3, longest=30 if dist.get_rank() else 4))
+    assert_same_shards(ours, stock)
+
+    for route, specs in [
+        ("pipeline", {"rows": Spec("ab", ROW_WISE), "split": Spec("cd", columns(1, 0), 16)}),
+        ("wrapper", {"only": Spec("abc", on(1)), "replica": Spec("d", REPLICATED)}),
+    ]:
+        pair = Pair(lambda specs=specs: Positioned(specs, as_collection=True), {"tables": specs}, route)
+        pair.train([*steps(2), *steps(1, keys=list("dxcba"))])
+
+
+def _managed(kind, tables, configs, **options):
+    policies = (mc_modules.LFU_EvictionPolicy, mc_modules.DistanceLFU_EvictionPolicy)
+    modules = {
+        each.name: mc_modules.MCHManagedCollisionModule(each.num_embeddings, CPU, policy(), interval, **options)
+        for interval, (each, policy) in enumerate(zip(configs, policies), 2)
+    }
+    return kind(tables, mc_modules.ManagedCollisionCollection(modules, configs))
+
+
+class HashedBags(Ranker):
+    def __init__(self, specs):
+        super().__init__(specs)
+        self.tables = _managed(ManagedCollisionEmbeddingBagCollection, self.tables, self.tables.embedding_bag_configs())
+
+    def pool(self, features):
+        pooled, _ = self.tables(features)
+        return torch.cat([pooled[name] for name in self.names], 1)
+
+
+class HashedSequences(Sequences):
+    def __init__(self, specs):
+        super().__init__(specs)
+        hashing = {"input_hash_func": torch.remainder, "input_hash_size": 37}
+        self.tables = _managed(
+            ManagedCollisionEmbeddingCollection, self.tables, self.tables.embedding_configs(), **hashing
+        )
+
+    def forward(self, batch):
+        rows, _ = self.tables(batch.features)
+        scores = self.head(torch.cat([rows[name].to_padded_dense(3) for name in self.names], 1).flatten(1))[:, 0]
+        return (scores - batch.labels).pow(2).sum() / 8, scores.detach()
+
+
+def raw(number, **options):
+    """Its ids span all of int64."""
+    each = batch(number, **options)
+    each.features.values().sub_(3).mul_(2 * 10**17 + 1)
+    return each
+
+
+def _reset(tables, pruned_indices, logical_table_ids, **_):
+    """What FBGEMM's CUDA kernel does for row-wise Adagrad. Without one for the CPU, stock cannot evict there."""
+    tables.momentum1_host[tables.momentum1_offsets[logical_table_ids] + pruned_indices] = 0
+
+
+def _follow_evictions(step, stock, numbers):
+    """An evicted row is drawn anew."""
+    for number in numbers:
+        torch.manual_seed(number)
+        with mock.patch.object(SplitTableBatchedEmbeddingBagsCodegen, "reset_embedding_weight_momentum", _reset):
+            expected = support.loop_step(*stock, raw(number))[1]
+        torch.manual_seed(number)
+        torch.testing.assert_close(step(raw(number)), expected, **CLOSE)
+
+
+def _hashed_specs(optimizer=ROW_ADAGRAD):
+    return {
+        "shared": Spec("ca", ROW_WISE, rows=16, optimizer=ROW_ADAGRAD),
+        "other": Spec("bd", ROW_WISE, rows=12, optimizer=optimizer),
+    }
+
+
+def managed_collision_evicts_as_stock():
+    for route, kind, specs in [
+        ("step", HashedBags, _hashed_specs(DECAYED)),
+        ("pipeline", HashedSequences, _hashed_specs()),
+    ]:
+        ours, stock = job(specs, kind), job(specs, kind)
+        step, before = stepper(route, *ours), graphs_compiled()
+        follow = _follow_evictions if route == "step" else interpreted(_follow_evictions)
+        follow(step, stock, range(4))
+        with pytest.raises(InvalidBatchError, match="the lengths sum to"):
+            step(spoiled(lambda features: features.lengths().add_(1)))
+        follow(step, stock, range(4, 8))
+        assert_same_shards(ours, stock)
+        assert graphs_compiled() == before + (1 if route == "step" else 2)
+
+
+class Labelled(HashedBags):
+    def forward(self, batch):
+        loss, scores = super().forward(batch)
+        return loss + scores[batch.labels.abs().long() // 50].sum(), scores
+
+
+@interpreted
+def an_eviction_for_a_bad_batch_is_taken_back():
+    ours, stock = job(_hashed_specs(), Labelled), job(_hashed_specs(), Labelled)
+    step = stepper("step", *ours)
+    for number in range(5):
+        (bad := raw(20 + number)).labels.fill_(5000)
+        with pytest.raises(InvalidBatchError):
+            step(bad)
+        assert_same_shards(ours, stock)
+        _follow_evictions(step, stock, [number])

@@ -130,7 +130,9 @@ def _is_plain(module: Any) -> bool:
 
 def _keep_eager(name: str) -> None:
     """The graph does not know that `remap_ids` writes what this method reads."""
-    reason = f"ManagedCollisionCollection.{name}() runs outside the graph, because it reads state that is kept in Python"
+    reason = (
+        f"ManagedCollisionCollection.{name}() runs outside the graph, because it reads state that is kept in Python"
+    )
     shim.redirect(ManagedCollisionCollection, name, lambda original, module: run_eagerly(reason, original, module))
 
 

@@ -1,7 +1,7 @@
 """Runs TorchRec's managed-collision modules from inside a graph.
 
-Their own code counts ids and evicts, and their own buffers hold the mapping. To the graph it is one operator, so no step
-count, eviction or mode is compiled in.
+Their own code counts ids and evicts, and their own buffers hold the mapping. To the graph it is one operator, so no
+step count, eviction or mode is compiled in.
 """
 
 import itertools
