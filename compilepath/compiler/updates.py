@@ -56,6 +56,7 @@ class UpdateSpec(NamedTuple):
     accumulates: bool
     device: torch.device
     unscales: bool = False  # the loss was scaled, and an overflow skips the ordinary optimizers
+    max_grad_value: float | None = None
 
     @property
     def takes_norm(self) -> bool:
@@ -129,7 +130,7 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
     clips_rows, norm, scale = spec.defers_rows and spec.takes_norm, None, None
     if spec.takes_norm:
         norm, scale = _clip(parameters, spec, squared_norm(updater, *calls) if clips_rows else None, coefficients)
-    writes = _optimizer_writes(parameters, coefficients, is_last, scale, spec.unscales)
+    writes = _optimizer_writes(parameters, coefficients, is_last, scale, spec)
     flags = [proxy(check)[FLAG] for check in calls_to(graph, *CHECKS)]
     valid = functools.reduce(operator.and_, flags) if flags else None
     if calls:
@@ -147,7 +148,7 @@ def append_updates(gradients: Gradients, spec: UpdateSpec, average: Average | No
 
 
 def _only_descends(parameter: _Parameter, spec: UpdateSpec) -> bool:
-    is_altered = parameter.deferred and (spec.takes_norm or spec.accumulates)
+    is_altered = parameter.deferred and (spec.takes_norm or spec.accumulates or spec.max_grad_value is not None)
     return parameter.update.rule == SGD() and not is_altered
 
 
@@ -228,7 +229,7 @@ def _clip(
 
 
 def _optimizer_writes(
-    parameters: list[_Parameter], coefficients: Value, is_last: Value, scale: Value | None, skips_nan: bool
+    parameters: list[_Parameter], coefficients: Value, is_last: Value, scale: Value | None, spec: UpdateSpec
 ) -> list[tuple[Value, Value]]:
     writes = []
     for each in parameters:
@@ -238,9 +239,11 @@ def _optimizer_writes(
         grad = each.widened(each.grad)
         if each.deferred and scale is not None:
             grad = grad * scale
+        if each.deferred and spec.max_grad_value is not None:
+            grad = torch.clamp(grad, -spec.max_grad_value, spec.max_grad_value)
         olds = [each.value, *each.state]
         news = each.update.rule.apply(each.widened(each.value), grad, list(map(each.widened, each.state)), numbers)
-        if each.deferred and skips_nan:
+        if each.deferred and spec.unscales:
             news = [torch.where(torch.isnan(scale), old, new) for new, old in zip(news, olds)]  # type: ignore[arg-type]
         if each.total is not None:
             news = [torch.where(is_last, new, old) for new, old in zip(news, olds)]

@@ -14,6 +14,7 @@ from compilepath.errors import in_bytes, log
 from compilepath.guard import Guard
 from compilepath.optim import rows, slots
 from compilepath.optim.rules import Rule
+from compilepath.optim.wrappers import Wrappers
 
 BY_ROW = "SGD, Adagrad, row-wise Adagrad, Adam, AdamW, RMSprop and SparseAdam go by row"
 NO_OPTIMIZER = "no optimizer has it"
@@ -103,6 +104,9 @@ class UpdatePlan:
         if rows.overlap([each.access.parameter for each in by_row]):
             for each in by_row:
                 self._refuse(each, SHARED_MEMORY)
+        by_rows, dense = (self.slots_for(method, in_backward=False) for method in (Method.ROWS, Method.DENSE))
+        self.wrappers = Wrappers(optimizers, [slot.parameter for slot in (*by_rows, *dense)], bool(by_rows), self.guard)
+        self.obstacles += filter(None, [self.wrappers.obstacle])
 
     def slots_for(self, method: Method, in_backward: bool) -> list[slots.Slot]:
         found = (each.slot for each in self.decisions if each.method is method)

@@ -18,6 +18,7 @@ from compilepath.optim.hooks import ParameterHooks
 from compilepath.optim.planner import SHARED_MEMORY, Decision, Method, UpdatePlan
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.sweeps import Penalties
+from compilepath.optim.wrappers import Clipping
 from compilepath.runtime.cuda_graphs import outside
 from compilepath.runtime.training import Training
 
@@ -51,7 +52,8 @@ class Updater:
         accumulates = training.accumulation.steps > 1
         # Then the host must know at once whether the batch was valid.
         is_fresh = any(slot.fresh for each in schedules for slot in each.slots)
-        self.awaits_checks = accumulates or is_fresh or training.scaling is not None or bool(self._traced)
+        counts_steps = bool(self._traced or plan.wrappers.schedules)
+        self.awaits_checks = accumulates or is_fresh or training.scaling is not None or counts_steps
 
         dense = [each for each in plan.decisions if each.method is not Method.ROWS]
         self.dense_parameters = [each.access.parameter for each in dense]
@@ -67,7 +69,9 @@ class Updater:
         self._upload = Upload(torch.float64 if is_double else torch.float32)
         device = next((each.device for each in (*self.dense_parameters, *self._written())), torch.device("cpu"))
         defers_rows, unscales = bool(self._deferred.tables), training.scaling is not None
-        self.spec = UpdateSpec(updates, defers_rows, training.max_grad_norm, accumulates, device, unscales)
+        max_norm, max_value, _ = plan.wrappers.clipping
+        max_norm = training.max_grad_norm if max_norm is None else max_norm
+        self.spec = UpdateSpec(updates, defers_rows, max_norm, accumulates, device, unscales, max_value)
 
     def _add_dense(self, decision: Decision, position: int | None, hooks: Hooks) -> DenseUpdate:
         parameter, is_table, slot = decision.access.parameter, decision.access.looked_up, decision.slot
@@ -100,6 +104,8 @@ class Updater:
         """Why the tensors cannot be trained where they are, if so."""
         if len({each.device for each in self._called}) > 1:
             return "the tables are on several devices"
+        if self._training.max_grad_norm is not None and self.plan.wrappers.clipping != Clipping():
+            return "both max_grad_norm and an optimizer clip the gradients"
         tables = {id(each.access.parameter) for each in self.plan.decisions if each.access.looked_up}
         plain = [each for each in inputs if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided]
         if rows.overlap(self._written(), [each for each in plain if id(each) not in tables]):
@@ -151,6 +157,8 @@ class Updater:
         for part in parts:
             if part.slots:
                 part.commit(by)
+        if accumulation.is_last and not overflowed and by > 0:
+            self.plan.wrappers.finish_step(accumulation.grad_norm)
         if accumulation.steps > 1:
             accumulation.advance(self._stepped)
         self._hooked.undo_unwanted_updates()
