@@ -11,8 +11,9 @@ from torchrec.distributed.composable.table_batched_embedding_slice import TableB
 from torchrec.distributed.types import ShardedTensor
 from torchrec.optim.fused import EmptyFusedOptimizer
 
+from compilepath._compat import torchrec_wrappers
 from compilepath._compat.torchrec import placeholder_arguments, placeholder_parameters, wrapped_optimizer
-from compilepath.optim import rules, slots
+from compilepath.optim import rules, slots, wrappers
 
 # FBGEMM's defaults, which is what a placeholder means once TorchRec has sharded its table.
 _PLACEHOLDER_DEFAULTS = {
@@ -58,6 +59,16 @@ def _hand_over_rate(fused: Any) -> None:
     fused.zero_grad()  # which does nothing else
 
 
+def _clipping(clipper: Any) -> wrappers.Clipping:
+    kind, limit, norm_type, is_global, tracks_norm = torchrec_wrappers.clipping_of(clipper)
+    name = type(clipper).__name__
+    if kind != "norm" and tracks_norm:
+        return wrappers.Clipping(obstacle=f"a {name} tracks a norm that it does not clip by")
+    if kind == "norm" and (norm_type != 2 or is_global):
+        return wrappers.Clipping(obstacle=f"a {name} clips by another norm than this rank's 2-norm")
+    return wrappers.Clipping(limit if kind == "norm" else None, limit if kind == "value" else None)
+
+
 def install() -> None:
     slots.BUILT_IN.update(dict.fromkeys((EmbeddingFusedOptimizer, EmptyFusedOptimizer), _hand_over_rate))
     slots.WITHOUT_GRADIENT.add(ShardedTensor)
@@ -66,6 +77,9 @@ def install() -> None:
     for placeholder, rule in ((optim.SGD, rules.SGD()), (optim.Adagrad, rules.Adagrad()), (optim.Adam, FusedAdam())):
         rules.RULES[placeholder] = _unless_fbgemm_only(rule)
         slots.PLACEHOLDERS[placeholder] = _set_up
-    slots.CONTAINERS[optim.KeyedOptimizerWrapper] = lambda wrapper: [wrapped_optimizer(wrapper)]
-    slots.CONTAINERS[optim.OptimizerWrapper] = lambda wrapper: [wrapped_optimizer(wrapper)]
+    warmup, clipper = optim.WarmupOptimizer, optim.GradientClippingOptimizer
+    for kind in (optim.KeyedOptimizerWrapper, optim.OptimizerWrapper, warmup, clipper):
+        slots.CONTAINERS[kind] = lambda wrapper: [wrapped_optimizer(wrapper)]
+    wrappers.SCHEDULES[warmup] = torchrec_wrappers.step_alone
+    wrappers.CLIPPERS[clipper], wrappers.NORM_READERS[clipper] = _clipping, torchrec_wrappers.note_norm
     slots.CONTAINERS[optim.CombinedOptimizer] = lambda combined: [each for _, each in combined.optimizers]
