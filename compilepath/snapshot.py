@@ -109,7 +109,7 @@ class _ModelSnapshot(Snapshot):
     def _add_tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             raise ValueError("the model has parameters with no shape yet: call it once first")
-        if tensor.is_leaf:
+        if tensor.is_leaf and not hasattr(tensor, "local_shards"):  # a `ShardedTensor` has no gradient to set
             self.gradients[tensor] = tensor.grad
         with suppress(RuntimeError, NotImplementedError):  # sparse, or a wrapper around other tensors
             if (storage := tensor.untyped_storage()).data_ptr():

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from compilepath.distributed import sharded_model
 from compilepath.frontend.inputs import varying_dims
 from compilepath.frontend.survey import Finding, survey
+from compilepath.snapshot import restored
 
 CallArgs = tuple[Any, ...]
 
@@ -18,13 +20,12 @@ CallArgs = tuple[Any, ...]
 class CallTarget:
     """A model, and how it is called."""
 
-    def __init__(self, model: Any, loss_fn: Callable[..., Any] | None) -> None:
+    def __init__(self, model: Any, loss_fn: Callable[..., Any] | None, kernels: str = "auto") -> None:
         self.model, self.loss_fn = model, loss_fn
         self.owner = getattr(model, "__self__", model)
-        if sharded_model(self.owner) is not None:
-            raise TypeError(
-                "the model is sharded; pass the same model without DistributedModelParallel, in one process"
-            )
+        self.sharded = sharded_model(self.owner, kernels)
+        if self.sharded is not None and self.sharded.needs_eager:
+            raise TypeError("the model is under fully_shard, whose state cannot be put back; pass it without that")
         try:
             signature = inspect.signature(loss_fn or (model.forward if isinstance(model, nn.Module) else model))
             self._parameters = list(signature.parameters.values())[loss_fn is not None :]
@@ -35,6 +36,24 @@ class CallTarget:
     def function(self) -> Callable[..., Any]:
         model, loss_fn = self.model, self.loss_fn
         return model if loss_fn is None else lambda *args: loss_fn(model, *args)
+
+    @contextmanager
+    def restored(self, *others: Any, optimizer_state: bool = True) -> Iterator[None]:
+        """As `snapshot.restored`. A reducer cannot be put back, so `DistributedDataParallel` will make a new one."""
+        rest = self.sharded.rest if self.sharded else lambda: None
+        rest()
+        with restored(self.owner, *others, optimizer_state=optimizer_state):
+            try:
+                yield
+            finally:
+                rest()
+
+    def on_any_rank(self, problem: str) -> str:
+        """This rank's problem, or else another's, so that all ranks go on alike."""
+        if self.sharded is None:
+            return problem
+        found = enumerate(self.sharded.ranks.gather(problem))
+        return problem or next((f"on rank {rank}, {each}" for rank, each in found if each), "")
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         return list(self.owner.named_modules()) if isinstance(self.owner, nn.Module) else []

@@ -108,5 +108,10 @@ def padded_attention(found: PaddedAttention) -> Fallback:
     return Fallback(f"attention{found.line}", f"it runs padded, because {found.obstacle}", remedy)
 
 
+def unpipelined(found: tuple[str, str]) -> Fallback:
+    name, reason = found
+    return Fallback(name, f"it {reason}", "docs/sharding.md says which inputs can be sent ahead.")
+
+
 def _choose(remedies: dict[str, str], text: str) -> str:
     return next((remedy for pattern, remedy in remedies.items() if re.search(pattern, text)), "")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,6 @@ from compilepath.explain.timing import time_step
 from compilepath.export.replica import unwrap
 from compilepath.kernels.cpp.build import SETUP_WARNINGS
 from compilepath.runtime.forward import compile_or_interpret
-from compilepath.snapshot import restored
 from compilepath.step import compile_step, listed
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
@@ -59,32 +58,40 @@ def explain(
     """
     if timed and optimizer is None:
         raise ValueError("timing a step needs its optimizer; pass [] if every parameter has an in-backward one")
-    target, optimizers = CallTarget(unwrap(model), loss_fn), None if optimizer is None else listed(optimizer)
-    calls, backend = target.calls(batches), _RecordingBackend(target, check_choice(kernels), optimizers is not None)
-    with restored(target.owner, optimizer_state=False), observed(target, kernels) as events:
+    target = CallTarget(unwrap(model), loss_fn, check_choice(kernels))
+    optimizers = None if optimizer is None else listed(optimizer)
+    calls, backend = target.calls(batches), _RecordingBackend(target, kernels, optimizers is not None)
+    with target.restored(optimizer_state=False), observed(target, kernels) as events:
         # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
-        compiled = CompiledFunction(target.function, backend, fullgraph=optimizers is not None)
+        function = target.function
+        compiled = CompiledFunction(function, backend, fullgraph=optimizers is not None)
 
         def run(arguments: CallArgs) -> None:
-            nonlocal compiled
             backend.batch, backend.samples = backend.batch + 1, Samples(target, arguments).count
+            started = target.sharded and target.sharded.start(function, copied(arguments), {})
+            with started or nullcontext():
+                trace(lambda: started.arguments[0] if started else copied(arguments))
+
+        def trace(arguments: Callable[[], CallArgs]) -> None:
+            nonlocal compiled
             try:
-                compiled(*copied(arguments))
+                compiled(*arguments())
             except (*NOT_ONE_GRAPH, CompilerFailed) as error:
                 if isinstance(error, CompilerFailed):
                     backend.failures.append(causes.failure(len(backend.graphs), error))
                 backend.is_step = False
                 compiled = CompiledFunction(target.function, backend, fullgraph=False)
-                compiled(*copied(arguments))
+                compiled(*arguments())
 
         recompiles = find_recompiles(run, calls, events, target)
         reporter = TableReporter(target, optimizers, backend.inputs)
         tables = tuple(reporter.tables())
         fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *reporter.fallbacks())
+        fallbacks += tuple(map(causes.unpipelined, target.sharded.unpipelined.items() if target.sharded else ()))
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
     timings: tuple[Timing, ...] = ()
     if timed:
-        with restored(target.owner, optimizers), warnings.catch_warnings():
+        with target.restored(optimizers), warnings.catch_warnings():
             warnings.simplefilter("ignore", SlowPathWarning)
             step = compile_step(target.owner, optimizers, loss_fn=partial(_call, target.function), kernels=kernels)
             timings = time_step(step, calls)

@@ -15,7 +15,7 @@ from compilepath.explain.report import Fallback, TableReport
 from compilepath.kernels.library import owner_if_handle, owner_of
 from compilepath.optim.ops import sum_of_squares
 from compilepath.optim.planner import BY_ROW, NO_OPTIMIZER, Method, Stage, UpdatePlan, accesses_in_graph, plain_tables
-from compilepath.optim.slots import Slot
+from compilepath.optim.slots import VIEWS, Slot
 
 
 class GraphInputs:
@@ -52,8 +52,9 @@ class TableReporter:
         self._plain, modules = plain_tables(target.owner, inputs.indexed.values()), target.named_modules()
         called = [lookup.tables for lookup in inputs.lookups.values()]
         tables = [table for table in self._plain.values() if table.requires_grad]  # some are read outside any graph
+        is_replicated = target.sharded.is_replicated if target.sharded else lambda parameter: False
         accesses = accesses_in_graph(
-            called, [*inputs.trainable.values(), *tables], inputs.trainable.values(), penalised=inputs.penalised
+            called, [*inputs.trainable.values(), *tables], inputs.trainable.values(), is_replicated, inputs.penalised
         )
         self._plan = UpdatePlan(Stage.GRAPH, optimizers or (), accesses)
         self._decisions = {id(each.access.parameter): each for each in self._plan.decisions}
@@ -65,7 +66,7 @@ class TableReporter:
             self._paths[id(module)] = path or "model"
             for name, parameter in module.named_parameters(path, recurse=False):
                 self._paths[id(parameter)] = name.removesuffix(".weight")
-                if parameter.dim() == 2 and type(parameter) is nn.Parameter:
+                if parameter.dim() == 2 and type(parameter) in (nn.Parameter, *VIEWS):
                     self._at_address[parameter.data_ptr()] = self._paths[id(parameter)]
 
     def tables(self) -> Iterator[TableReport]:
@@ -74,7 +75,7 @@ class TableReporter:
             tables, fbgemm = lookup.tables, getattr(lookup, "fbgemm_reason", "")
             kernel = "fbgemm" if fbgemm else tables.kernels.LANGUAGE
             for table, weight in zip(tables.layout.tables, tables.weights):
-                if (id(weight), table.offset) in seen:
+                if (id(weight), table.offset) in seen or not table.name:  # a rank without shards has a nameless one
                     continue
                 seen.add((id(weight), table.offset))
                 name = self._paths.get(id(weight), table.name)
