@@ -50,7 +50,8 @@ class Sharded:
         self._found: dict[tuple[Any, object], FoundInputs] = {}
         self._explained: set[str] = set()
         self._failure: str | None = None
-        self._fsdp_units: list[Any] = []
+        self._fsdp_units = fully_sharded.units_among(model.modules())
+        self.unpipelined: dict[str, str] = {}  # by a collection's name, why
 
     def _read(self) -> None:
         """Not before the first call: `init_data_parallel` may come after compiling."""
@@ -116,6 +117,10 @@ class Sharded:
     def needs_eager(self) -> str:
         return fully_sharded.NEEDS_EAGER if self._fsdp_units else ""
 
+    @property
+    def fused_optimizer(self) -> Any:
+        return self._wrapper.fused_optimizer
+
     def is_replicated(self, parameter: Tensor) -> bool:
         return parameter in self._replicas
 
@@ -126,6 +131,12 @@ class Sharded:
     def finish_backward(self) -> None:
         self._explain_unused_hooks()
         self._replicas.finish_backward()
+
+    def rest(self) -> None:
+        """Takes `DistributedDataParallel` off the parameters until its next call, which builds its reducer anew."""
+        self._read()
+        for reducer in self._reducers:
+            data_parallel.suspend(reducer)
 
     def _explain_unused_hooks(self) -> None:
         if any(map(distributed.communication_hooks, self._reducers)):
@@ -186,7 +197,8 @@ class Sharded:
         return FoundInputs(agreed, checks)
 
     def _explain_unpipelined(self, collection: ShardedCollection, reason: str) -> None:
-        self._explain(f"{collection.name} runs unpipelined, with its input dist inside the graph, because {reason}.")
+        self.unpipelined[collection.name] = f"runs unpipelined, with its input dist inside the graph, because {reason}"
+        self._explain(f"{collection.name} {self.unpipelined[collection.name]}.")
 
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None:
         self._require_in_step()

@@ -1,5 +1,6 @@
 """Says how each embedding module of a model will be traced. It reads the model and changes nothing."""
 
+import sys
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ def _findings(path: str, module: nn.Module, kernels: str) -> Iterator[Finding]:
     finding = _finding(path, module, kernels)
     if finding:
         yield finding
-    if hasattr(module, "_compilepath_remapper"):  # its adapter runs the collision modules inside it
+    if hasattr(module, "_compilepath_remapper") or _is_sharded(module):  # its adapter runs the modules inside it
         return
     if not finding or (finding.lookup is None and finding.support != Support.OBSTRUCTED):
         for name, child in module.named_children():
@@ -59,6 +60,9 @@ def _finding(path: str, module: nn.Module, kernels: str) -> Finding | None:
         return Finding(path, module, Support.OBSTRUCTED, remapper.obstacle, None)
     lookups = getattr(module, "_compilepath", None)
     lookup = None if lookups is None else lookups[kernels]
+    if lookup and _is_sharded(module):
+        support = Support.OBSTRUCTED if lookup.obstacle else Support.ADAPTED
+        return Finding(path, module, support, lookup.obstacle and lookup.why_eager(), None)
     if lookup and (obstacle := ModuleSpec(*lookup.spec).obstacle):
         return Finding(path, module, Support.OBSTRUCTED, obstacle, None)
     if type(module).forward is not base.forward or "forward" in vars(module):
@@ -66,6 +70,10 @@ def _finding(path: str, module: nn.Module, kernels: str) -> Finding | None:
             path, module, Support.SUBCLASS, f"{name} overrides {base.__name__}.forward, and keeps it", lookup
         )
     return Finding(path, module, Support.ADAPTED, "", lookup)
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torchrec.distributed.types"), "ShardedModule", ()))
 
 
 def _is_embedding_class(cls: type) -> bool:

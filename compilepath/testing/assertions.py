@@ -1,6 +1,7 @@
 """The assertions."""
 
 import copy
+import functools
 import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from compilepath._compat.export import load_package
 from compilepath._compat.modules import attached_optimizers
 from compilepath.compiler.gradients import loss_in
+from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import ExportError
 from compilepath.explain import Explanation, explain
 from compilepath.explain.calls import CallTarget, copied
@@ -41,7 +43,7 @@ def assert_one_graph(
     """The forward pass has no graph break. With `optimizer`, the whole step is one graph.
 
     Args:
-        model: A module, one of its methods, or a function. Not a `DistributedModelParallel`.
+        model: A module, one of its methods, or a function. If it is sharded, every rank makes this call.
         batches: A list of batches, or one example to derive `awkward_batches` from. A tuple is one call's arguments.
         optimizer: One or several, to test `compile_step`. Without it, `compile` is tested.
         loss_fn: Called as `loss_fn(model, *batch)` in place of the model.
@@ -51,9 +53,11 @@ def assert_one_graph(
     case = _Case(model, batches, optimizer, loss_fn, kernels)
     report = case.explain()
     if report.breaks or not report.graphs or any(each.subject.startswith("graph ") for each in report.fallbacks):
-        case.fail("the model does not trace into one graph", report)
-    if any(fallback.subject == "step" for fallback in report.fallbacks):
-        case.fail("the training step is not one graph", report)
+        problem = "the model does not trace into one graph"
+    else:
+        problem = "the training step is not one graph" * any(each.subject == "step" for each in report.fallbacks)
+    if problem := case.target.on_any_rank(problem):
+        case.fail(problem, report)
 
 
 def assert_no_recompiles(
@@ -69,16 +73,19 @@ def assert_no_recompiles(
     __tracebackhide__ = True
     case = _Case(model, batches, optimizer, loss_fn, kernels)
     target = case.target
-    with restored(target.owner, case.optimizers), observed(target, kernels) as events:
-        if case.optimizers is None:
+    with target.restored(case.optimizers), observed(target, kernels) as events:
+        if case.optimizers is None and target.sharded and loss_fn:  # only a compiled model sends its ids
+            compiled: Any = functools.partial(loss_fn, compile(target.model, kernels=kernels))
+        elif case.optimizers is None:
             compiled = compile(target.function, kernels=kernels)
         else:
             compiled = compile_step(target.model, case.optimizers, loss_fn=loss_fn, kernels=kernels)
         recompiles = find_recompiles(lambda arguments: compiled(*copied(arguments)), case.calls, events, target)
     single = [Samples(target, arguments).count == 1 for arguments in case.calls]
     excused = next((number for number, each in enumerate(single) if each != single[0]), None)
-    if unexpected := [case.names[each.batch] for each in recompiles if each.batch != excused]:
-        case.fail(f"the model recompiles on {', '.join(unexpected)}", replace(case.explain(), recompiles=recompiles))
+    unexpected = ", ".join(case.names[each.batch] for each in recompiles if each.batch != excused)
+    if problem := target.on_any_rank(unexpected and f"the model recompiles on {unexpected}"):
+        case.fail(problem, replace(case.explain(), recompiles=recompiles))
 
 
 def assert_matches_eager(
@@ -126,11 +133,12 @@ def assert_matches_eager(
             results[f"the loss on {name}"] = loss_in(step(*copied(arguments))).detach().clone()  # type: ignore[union-attr]
         return noise.TrainingRun(before, results | _training_state(target, optimizers))
 
-    with restored(target.owner, optimizers), noise.Precision() as precision:
+    with target.restored(optimizers), noise.Precision() as precision:
         expected = train(eager_step)
-    if not all(loss.isfinite() for loss in list(expected.after.values())[: len(case.calls)]):
-        raise ValueError("the loss is not finite in eager, so there is nothing to compare")
-    with restored(target.owner, optimizers), observed(target, kernels):
+    is_finite = all(loss.isfinite() for loss in list(expected.after.values())[: len(case.calls)])
+    if problem := target.on_any_rank("" if is_finite else "the loss is not finite in eager"):
+        raise ValueError(f"{problem}, so there is nothing to compare")
+    with target.restored(optimizers), observed(target, kernels):
         actual = train(compile_step(target.model, optimizers, loss_fn=loss_fn, kernels=kernels))
     judge = noise.Judge(expected, rtol, atol)
 
@@ -144,12 +152,13 @@ def assert_matches_eager(
         return {name: difference for name, difference in found.items() if difference}
 
     differing = differences({**expected.after, **actual.after})
-    for seed in range(_JITTERED_RUNS if differing else 0):
-        with restored(target.owner, optimizers):
+    for seed in range(_JITTERED_RUNS if target.on_any_rank(", ".join(differing)) else 0):
+        with target.restored(optimizers):
             noise.jitter(target.owner.parameters(), precision.epsilon, seed)
             judge.observe(train(eager_step), differing)
-    for name, difference in differences(differing).items():
-        case.fail(f"{name} differs from eager's. {difference}")
+    problems = (f"{name} differs from eager's. {difference}" for name, difference in differences(differing).items())
+    if problem := target.on_any_rank(next(problems, "")):
+        case.fail(problem)
 
 
 def assert_export_round_trips(
@@ -187,7 +196,7 @@ def assert_export_round_trips(
 
 class _Case:
     def __init__(self, model: Any, batches: Any, optimizer: Optimizers, loss_fn: LossFn, kernels: str) -> None:
-        self.target, self._kernels = CallTarget(unwrap(model), loss_fn), kernels
+        self.target, self._kernels = CallTarget(unwrap(model), loss_fn, check_choice(kernels)), kernels
         self.optimizers = None if optimizer is None else listed(optimizer)
         self.calls = self.target.calls(batches)
         self.names = [f"batch {number}" for number in range(len(self.calls))]
@@ -224,6 +233,13 @@ def _training_state(target: CallTarget, optimizers: Sequence[Optimizer]) -> dict
         for optimizer in (*optimizers, *attached_optimizers(parameter)):
             for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items():
                 state[f"{type(optimizer).__name__}'s {key!r} for {name!r}"] = value
+    if target.sharded is not None:
+        for name, of_table in target.sharded.fused_optimizer.state_dict()["state"].items():
+            state |= {f"{key!r} for {name!r}": value for key, value in of_table.items()}
+        for name, value in list(state.items()):
+            if hasattr(value, "local_shards"):
+                del state[name]
+                state |= {f"{name} at {each.metadata.shard_offsets}": each.tensor for each in value.local_shards()}
     return {name: each.clone() if isinstance(each, Tensor) else copy.deepcopy(each) for name, each in state.items()}
 
 

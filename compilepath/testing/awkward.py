@@ -33,6 +33,8 @@ def awkward_batches(model: Any, example: Any, *, loss_fn: Callable[..., Any] | N
 
 
 def derive(target: CallTarget, arguments: CallArgs) -> dict[str, CallArgs]:
+    if target.sharded is not None:
+        raise TypeError("the model is sharded, so give every rank a list of batches; none are derived from an example")
     frontend.install()
     example = Samples(target, arguments)
     if not (samples := example.count):

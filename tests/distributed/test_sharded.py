@@ -30,6 +30,7 @@ CASES = {
     "position_weights_train_beside_their_shards": 2,
     "managed_collision_evicts_as_stock": 2,
     "an_eviction_for_a_bad_batch_is_taken_back": 1,
+    "explain_and_the_assertions_leave_a_sharded_model_as_it_was": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
     "the_example_learns_and_resumes": 2,

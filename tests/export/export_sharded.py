@@ -40,8 +40,6 @@ def train(folder, rank):
         optimizer.step()
     with pytest.raises(ExportError, match="Sharded checkpoints"):
         compilepath.export(model, (jagged(4),))
-    with pytest.raises(TypeError, match="is sharded"):
-        compilepath.explain(model, jagged(4))
     checkpoint.save(model.state_dict(), checkpoint_id=folder / "checkpoint")
     with torch.no_grad():
         torch.save(model(jagged(9)), folder / f"scores_{rank}.pt")

@@ -41,7 +41,7 @@ from torchrec.modules.mc_embedding_modules import (
 )
 
 import compilepath
-from compilepath import InvalidBatchError, SlowPathWarning
+from compilepath import InvalidBatchError, SlowPathWarning, testing
 
 DECAYED = (ROW_ADAGRAD[0], {**ROW_ADAGRAD[1], "weight_decay": 0.1})  # FBGEMM's kernels serve it
 
@@ -336,3 +336,38 @@ def an_eviction_for_a_bad_batch_is_taken_back():
             step(bad)
         assert_same_shards(ours, stock)
         _follow_evictions(step, stock, [number])
+
+
+class Drifting(Ranker):
+    """On rank 1, its graph breaks and its compiled results are off."""
+
+    def embed(self, batch):
+        if self.is_odd:
+            torch._dynamo.graph_break()
+        return super().embed(batch) * (1.5 if self.is_odd and torch.compiler.is_compiling() else 1)
+
+
+@interpreted
+def explain_and_the_assertions_leave_a_sharded_model_as_it_was():
+    specs = {"first": Spec("abc", on(0), optimizer=ROW_ADAGRAD), "replica": Spec("d", REPLICATED)}
+    ours, stock, batches = job(specs, Drifting), job(specs, Drifting), [batch(number) for number in range(3)]
+    ours[0].module.is_odd = stock[0].module.is_odd = False
+    report = compilepath.explain(ours[0], batches, ours[1])
+    print("RESULT", str(report).replace("\n", "\nRESULT "))
+    assert (len(report.graphs), report.breaks, report.recompiles, report.fallbacks) == (1, (), (), ())
+    updates = {table.name: table.update for table in report.tables}
+    own = {"tables.embedding_bags.first": "rows"} if dist.get_rank() == 0 else {}
+    assert updates == {**own, "tables.embedding_bags.replica": "dense"}
+    testing.assert_no_recompiles(ours[0], batches, ours[1])
+    testing.assert_matches_eager(ours[0], batches, ours[1])
+    with pytest.raises(TypeError, match="a list of batches"):
+        testing.assert_one_graph(ours[0], batches[0])
+
+    ours[0].module.is_odd = dist.get_rank() == 1
+    with pytest.raises(AssertionError, match=("on rank 1, " * (1 - dist.get_rank())) + "the model does not trace"):
+        testing.assert_one_graph(ours[0], batches[:1])
+    with pytest.raises(AssertionError, match="differs from eager's"):
+        testing.assert_matches_eager(ours[0], batches[:1], ours[1])
+    ours[0].module.is_odd = False
+    follow_stock(lambda each: support.loop_step(*ours, each)[1], stock)  # DistributedDataParallel still averages
+    assert_same_shards(ours, stock)
