@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import is_dataclass
@@ -9,12 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from compilepath._compat.torchrec_sharded import WRAPPED
 from compilepath.distributed import sharded_model
 from compilepath.frontend.inputs import varying_dims
 from compilepath.frontend.survey import Finding, survey
 from compilepath.snapshot import restored
 
 CallArgs = tuple[Any, ...]
+_UNDER_DMP = re.compile(rf"{WRAPPED}(\.module\b)?\.?")  # a state dict leaves these wrappers out too
 
 
 class CallTarget:
@@ -56,10 +59,12 @@ class CallTarget:
         return problem or next((f"on rank {rank}, {each}" for rank, each in found if each), "")
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
-        return list(self.owner.named_modules()) if isinstance(self.owner, nn.Module) else []
+        found = self.owner.named_modules() if isinstance(self.owner, nn.Module) else ()
+        return [(_UNDER_DMP.sub("", path), module) for path, module in found]
 
     def survey(self, kernels: str = "auto") -> list[Finding]:
-        return survey(self.owner, kernels) if isinstance(self.owner, nn.Module) else []
+        found = survey(self.owner, kernels) if isinstance(self.owner, nn.Module) else ()
+        return [each._replace(path=_UNDER_DMP.sub("", each.path)) for each in found]
 
     def argument_name(self, position: int) -> str:
         named = [each.name for each in self._parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -64,6 +64,8 @@ def _likeness_to_batch(size: Symbol) -> tuple[bool, int]:
 
 
 def _name(source: str) -> str:
+    if found := re.search(r"_compilepath_received_(\d+)\.(\w+)", source):
+        return f"input_dist_{found[1]}[{found[2]}]"
     if found := _ONE_KEY.match(source):
         return f"bags[{found['key']}]"
     if found := _JAGGED.match(source):
