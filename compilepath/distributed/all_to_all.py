@@ -72,6 +72,10 @@ class IdsAllToAll:
         """After `advance`."""
         return all(status == _LAYOUT_CHANGED for status in self._statuses)
 
+    def was_refused(self) -> bool:
+        """Whether all ranks know that some rank's batch is bad."""
+        return any(self._statuses)
+
     def finish(self) -> list[dict[str, Tensor]]:
         """The graph's inputs for each call. If any rank's batch is bad, every rank raises."""
         self.advance()

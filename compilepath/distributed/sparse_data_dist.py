@@ -1,7 +1,7 @@
 """The input dists of all sharded collections, for one call of the model."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -68,9 +68,19 @@ class SparseDataDist:
         self._all_to_all = IdsAllToAll(model.ranks, [site.collection for site in self._sites], outgoing, error)
 
     def advance(self) -> None:
-        with self._model.stream.current():
+        with self._model.stream.current(), self._talking():
             self._all_to_all.advance()
             self._sent = streams.mark(self._device)
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """A collective that fails, as when a rank hangs, leaves this rank out of step."""
+        try:
+            yield
+        except Exception as error:
+            if not self._all_to_all.was_refused():
+                self._model.note_failure(error)
+            raise
 
     def _receive(self) -> None:
         """Hands all that the graph will read to the current stream."""
@@ -87,7 +97,9 @@ class SparseDataDist:
                 self._begin(again=True)
                 self.advance()
             self._receive()
-            for site, features, inputs in zip(self._sites, self._features, self._all_to_all.finish()):
+            with self._talking():
+                received = self._all_to_all.finish()
+            for site, features, inputs in zip(self._sites, self._features, received):
                 shapes.mark_dynamic((tensor, 0) for name, tensor in inputs.items() if _varies(name, site))
                 vars(features)[site.collection.attribute] = SimpleNamespace(**inputs)
                 undo.callback(vars(features).pop, site.collection.attribute, None)

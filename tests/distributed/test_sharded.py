@@ -26,14 +26,16 @@ CASES = {
     "the_backend_alone_runs_sharded_modules_on_stocks_path": 2,
     "a_dense_part_under_fully_shard_matches_stock": 2,
     "quantized_collectives_match_stock_in_half_the_bytes": 2,
-    "quantized_collectives_round_as_stock_under_inductor": 2,
+    "inductor_rounds_as_stock_and_overlaps_the_reduction": 2,
     "position_weights_train_beside_their_shards": 2,
     "managed_collision_evicts_as_stock": 2,
     "an_eviction_for_a_bad_batch_is_taken_back": 1,
     "explain_and_the_assertions_leave_a_sharded_model_as_it_was": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,
     "a_checkpoint_resumes_on_one_rank": 1,
-    "the_example_learns_and_resumes": 2,
+    "the_example_learns_and_is_cut_short_while_it_saves": 2,
+    "the_example_resumes_on_one_rank_with_the_same_losses": 1,
+    "a_rank_that_hangs_makes_the_other_raise": 2,
     "a_dead_rank_ends_the_other": 2,
 }
 

@@ -1,6 +1,8 @@
 """What every rank runs. test_sharded.py lists the cases."""
 
+import datetime
 import os
+import time
 import warnings
 from unittest import mock
 
@@ -511,14 +513,41 @@ def the_finder_follows_steps_and_leaves_no_trace():
 
 
 @interpreted
-def the_example_learns_and_resumes():
-    train, folder = import_script("examples/sharded.py")["train"], FOLDER / "example"
-    losses = train(CPU, 30, folder)
-    assert sum(losses[-10:]) < sum(losses[:10])
-    train(CPU, 0, folder)
-    state = {"step": 0}
-    checkpoint.load(state, checkpoint_id=folder)
-    assert state["step"] == 30
+def the_example_learns_and_is_cut_short_while_it_saves():
+    train = import_script("examples/sharded.py")["train"]
+    losses = train(CPU, 24, None)
+    assert sum(list(losses.values())[-8:]) < sum(list(losses.values())[:8])
+    torch.save(losses, FOLDER / f"unbroken_{dist.get_rank()}")
+    with mock.patch.object(os, "kill", side_effect=OSError), pytest.raises(checkpoint.CheckpointException):
+        train(CPU, 24, FOLDER / "example", every=10, die_at=20)
+    assert list((FOLDER / "example" / "step_20").glob("*.distcp"))
+
+
+@interpreted
+def the_example_resumes_on_one_rank_with_the_same_losses():
+    losses = import_script("examples/sharded.py")["train"](CPU, 24, FOLDER / "example", every=10)
+    unbroken = torch.load(FOLDER / "unbroken_0")
+    torch.testing.assert_close(losses, {number: unbroken[number] for number in range(11, 25)}, rtol=1e-3, atol=0)
+
+
+@interpreted
+def a_rank_that_hangs_makes_the_other_raise():
+    specs = {"only": Spec("abcd", on(0))}
+    model = shard(Ranker(specs), {"tables": specs})
+    step = compilepath.compile_step(model, momentum(model))
+    step(batch(0))
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+    began, outcome = time.monotonic(), FOLDER / "a_rank_that_hangs_makes_the_other_raise.0"
+    if dist.get_rank() == 1:
+        while not outcome.exists() and time.monotonic() < began + 60:
+            time.sleep(0.1)
+        return
+    with pytest.raises(RuntimeError, match="Timed out"):
+        step(batch(1))
+    assert time.monotonic() < began + 20
+    with pytest.raises(RuntimeError, match=r"out of step.*Timed out"):
+        step(batch(2))
 
 
 @interpreted

@@ -20,7 +20,6 @@ from harness import (
     Spec,
     columns,
     dense_parameters,
-    interpreted,
     on,
     shard,
     steps,
@@ -39,11 +38,18 @@ from torchrec.modules.mc_embedding_modules import (
     ManagedCollisionEmbeddingBagCollection,
     ManagedCollisionEmbeddingCollection,
 )
+from without_inductor import EVERY_ENTRY, interpret
 
 import compilepath
 from compilepath import InvalidBatchError, SlowPathWarning, testing
+from compilepath._compat import compiler
 
 DECAYED = (ROW_ADAGRAD[0], {**ROW_ADAGRAD[1], "weight_decay": 0.1})  # FBGEMM's kernels serve it
+
+
+def interpreted(case):
+    """Two of these cases stand for all under Inductor, unless every entry is asked for."""
+    return case if EVERY_ENTRY else mock.patch.object(compiler, "run_inductor", interpret)(case)
 
 
 def batch(number, **options):
@@ -142,8 +148,9 @@ def a_dense_part_under_fully_shard_matches_stock():
     assert_same_shards(ours, (model, optimizer))
 
 
-def _quantized_jobs(kind, *precisions):
+def _quantized_jobs(kind, *precisions, replica=REPLICATED):
     specs = {**small_specs(), "rows": Spec("a", ROW_WISE, optimizer=ROW_ADAGRAD), "split": Spec("b", columns(1, 0))}
+    specs["replica"] = Spec("d", replica)
     if kind is Sequences:
         specs = {"first": Spec("ab", on(0)), "second": Spec("c", on(1)), "rows": Spec("d", ROW_WISE)}
     codecs = get_qcomm_codecs_registry(QCommsConfig(*precisions))
@@ -175,10 +182,16 @@ def quantized_collectives_match_stock_in_half_the_bytes():
     assert "quantizes its collectives to fp8" in tables._compilepath["auto"].obstacle
 
 
-def quantized_collectives_round_as_stock_under_inductor():
-    ours, stock = _quantized_jobs(Ranker, CommType.BF16, CommType.FP16, None, 100.0)
-    follow_stock(stepper("step", *ours), stock, close=UNROUNDED)
+def inductor_rounds_as_stock_and_overlaps_the_reduction():
+    ours, stock = _quantized_jobs(Ranker, CommType.BF16, CommType.FP16, None, 100.0, replica=on(1))
+    follow_stock(step := stepper("step", *ours), stock, close=UNROUNDED)
     assert_same_shards(ours, stock)
+    with torch.profiler.profile() as profile:
+        step(batch(0))
+    watched = ("_c10d_functional::", "compilepath::update_tables")
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    names = [each.name.partition("::")[2].rstrip("_") for each in events if each.name.startswith(watched)]
+    assert names[-5:] == ["all_to_all_single", "all_reduce", "wait_tensor", "update_tables", "wait_tensor"], names
 
 
 @interpreted
@@ -225,8 +238,11 @@ class Positioned(Ranker):
 
 @interpreted
 def position_weights_train_beside_their_shards():
-    # On a CPU, FBGEMM's kernels take the weights' gradient from rows that they have already updated.
-    specs = {"first": Spec("abc", on(0), optimizer=DECAYED), "replica": Spec("d", REPLICATED)}
+    specs = {
+        "first": Spec("a", on(0), optimizer=DECAYED),
+        "second": Spec("bc", on(1)),
+        "replica": Spec("d", REPLICATED),
+    }
     ours, stock = job(specs, Positioned), job(specs, Positioned)
     step = stepper("step", *ours)
     follow_stock(step, stock)
@@ -284,7 +300,7 @@ def raw(number, **options):
 
 def _reset(tables, pruned_indices, logical_table_ids, **_):
     """What FBGEMM's CUDA kernel does for row-wise Adagrad. Without one for the CPU, stock cannot evict there."""
-    tables.momentum1_host[tables.momentum1_offsets[logical_table_ids] + pruned_indices] = 0
+    tables.momentum1_host[tables.momentum1_physical_offsets[logical_table_ids] + pruned_indices] = 0
 
 
 def _follow_evictions(step, stock, numbers):
@@ -353,7 +369,6 @@ def explain_and_the_assertions_leave_a_sharded_model_as_it_was():
     ours, stock, batches = job(specs, Drifting), job(specs, Drifting), [batch(number) for number in range(3)]
     ours[0].module.is_odd = stock[0].module.is_odd = False
     report = compilepath.explain(ours[0], batches, ours[1])
-    print("RESULT", str(report).replace("\n", "\nRESULT "))
     assert (len(report.graphs), report.breaks, report.recompiles, report.fallbacks) == (1, (), (), ())
     updates = {table.name: table.update for table in report.tables}
     own = {"tables.embedding_bags.first": "rows"} if dist.get_rank() == 0 else {}
