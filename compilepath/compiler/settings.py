@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from compilepath._compat import compiler
+from compilepath._compat.distributed import all_reduce
 from compilepath.compiler.passes import passes
 from compilepath.embedding.launch.select import check_choice
 from compilepath.kernels.cpp.build import find_compiler
@@ -17,6 +18,8 @@ _STEP_DEFAULTS = {
     "size_asserts": False,  # guards and the plan have checked every input
     "alignment_asserts": False,
 }
+# The dense all-reduce then starts while the tables' gradients travel, and is awaited after the tables' update.
+_OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": ["sink_waits"]}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Settings:
 
     def compile_step(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """For a graph that holds the updates."""
-        defaults = {name: value for name, value in _STEP_DEFAULTS.items() if compiler.has_option(name)}
+        wanted = _STEP_DEFAULTS | (_OVERLAP if any(node.target is all_reduce for node in graph.graph.nodes) else {})
+        defaults = {name: value for name, value in wanted.items() if compiler.has_option(name)}
         return compiler.run_inductor(
             graph, inputs, {**defaults, **self.without_inductors_replay().inductor}, passes(self.dense_kernels)
         )
