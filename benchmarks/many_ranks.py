@@ -36,10 +36,19 @@ class Row(NamedTuple):
     scratch: float  # MiB: the most that a step holds at once, as torch's allocator counts it
 
 
-def echo(received: torch.Tensor, sent: torch.Tensor, arriving: Any = None, leaving: Any = None, **_: Any) -> Any:
-    own = sent[0] if leaving is None else sent[: leaving[0]]
-    received.view(dist.get_world_size(), *own.shape).copy_(own)
-    return mock.Mock()
+class Echo:
+    """Stands in for the input dist's all-to-alls, and for their handles."""
+
+    calls = 0
+
+    def __call__(self, received: Any, sent: Any, arriving: Any = None, leaving: Any = None, **_: Any) -> "Echo":
+        own = sent[0] if leaving is None else sent[: leaving[0]]
+        received.view(dist.get_world_size(), *own.shape).copy_(own)
+        self.calls += 1
+        return self
+
+    def wait(self) -> None:
+        """The copy is done."""
 
 
 def peak_bytes(profile: Any) -> int:
@@ -56,14 +65,14 @@ def measure(ranks: int) -> Row:
     step = compilepath.compile_step(model, build_optimizer(WORKLOAD, model), options=options)
     batches, seconds = [build_batch(WORKLOAD, seed) for seed in range(12)], []
     with (
-        mock.patch.object(dist, "all_to_all_single", side_effect=echo) as input_dist,
+        mock.patch.object(dist, "all_to_all_single", Echo()) as input_dist,
         mock.patch.object(dist, "all_gather_object"),  # its list already holds this rank's value
     ):
         for batch in batches:
             start = time.perf_counter()
             step(batch)
             seconds.append(time.perf_counter() - start)
-        input_dist.reset_mock()
+        input_dist.calls = 0
         with torch.profiler.profile(profile_memory=True) as profile:
             step(batches[0])
     (nodes,) = graphs
@@ -74,7 +83,7 @@ def measure(ranks: int) -> Row:
         ranks * len(batches[0].sparse_features["f0"].values()),
         len(calls),
         sum(is_size[node] for node in nodes if node.op == "placeholder"),
-        input_dist.call_count + sum("c10d_functional.all_" in str(node.target) for node in calls),
+        input_dist.calls + sum(str(node.target).split(".")[1:2] in (["exchange"], ["all_reduce"]) for node in calls),
         seconds[0],
         1e3 * statistics.median(seconds[2:]),
         peak_bytes(profile) / 2**20,

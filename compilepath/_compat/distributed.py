@@ -13,7 +13,7 @@ all_to_all = require("torch:ops._c10d_functional.all_to_all_single.default")
 all_reduce = require("torch:ops._c10d_functional.all_reduce.default")
 all_reduce_in_place = require("torch:ops._c10d_functional.all_reduce_.default")
 wait = require("torch:ops._c10d_functional.wait_tensor.default")
-COLLECTIVES = (all_to_all, all_reduce, all_reduce_in_place, wait)
+COLLECTIVES = [all_to_all, all_reduce, all_reduce_in_place, wait]
 _resolve_group = require("torch.distributed.distributed_c10d:_resolve_process_group")
 
 for _name in (
@@ -26,6 +26,18 @@ for _name in (
 def group_named(name: Any) -> Any:
     """A functional collective takes a process group or its name."""
     return _resolve_group(name) if isinstance(name, str) else name
+
+
+def lower_as_collective(operator: Any) -> None:
+    """Inductor then keeps it in order with its own collectives, and keeps its input until the wait."""
+    start = require("torch._inductor.ir:_CollectiveKernel.create_out_of_place")
+    boxed = require("torch._inductor.ir:TensorBox.create")
+    require("torch._inductor.lowering:add_layout_constraint")(
+        operator, require("torch._inductor.lowering:constrain_to_fx_strides")
+    )
+    require("torch._inductor.lowering:register_lowering")(operator, type_promotion_kind=None)(
+        lambda *arguments: boxed(start(operator, *arguments))
+    )
 
 
 def reduced_parameters(wrapper: Any) -> list[Tensor]:

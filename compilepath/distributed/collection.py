@@ -16,8 +16,10 @@ from compilepath.distributed.input_dist import InputDist, Message, Outgoing
 from compilepath.distributed.local_shards import LocalShards
 from compilepath.distributed.output_dist import Codec
 from compilepath.distributed.placement import read_placement
+from compilepath.distributed.spans import carrier
 from compilepath.distributed.wrappers import collection_in
 from compilepath.embedding.launch.select import kernels_for
+from compilepath.embedding.ops.exchange import ticket_for
 from compilepath.frontend.module_lookup import Unfusable
 
 _UNMANAGED = "only compile(model), compile_step and the pipeline send ids, when given the DistributedModelParallel"
@@ -129,7 +131,9 @@ class ShardedCollection:
     def inputs(self, outgoing: Outgoing, received: Sequence[Message]) -> dict[str, Tensor]:
         inputs = dict(outgoing.inputs)
         for prefix, shards in self.local_shards.items():
-            unpacked = shards.unpack(received if prefix == "mp" else [outgoing.data_parallel])
+            unpacked, leaving = shards.unpack(received if prefix == "mp" else [outgoing.data_parallel])
+            if prefix == "mp":
+                inputs["splits"] = carrier(ticket_for(outgoing.arriving, leaving))
             inputs.update({f"{prefix}_{name}": tensor for name, tensor in unpacked.items() if tensor is not None})
         return inputs
 

@@ -42,6 +42,7 @@ class Outgoing(NamedTuple):
     messages: list[Message]  # for each rank
     data_parallel: Message
     inputs: dict[str, Tensor]  # of the graph
+    arriving: list[int]  # the rows that each rank will answer with
 
 
 class _Checked(NamedTuple):
@@ -176,9 +177,9 @@ class InputDist:
 
         ends = np.concatenate([[0], (counts[0 if pooled else 1] * self._units).cumsum()])
         inputs = self._place_bags(batch, ends) if pooled else self._place_ids(batch, ends, counts[1], moves)
-        for rank, size in enumerate(np.diff(ends[self._bounds[:-1]]).tolist()):
-            inputs[f"from_{rank}"] = carrier(size)
-        return Outgoing(messages, data_parallel, inputs)
+        arriving = np.diff(ends[self._bounds[:-1]]).tolist()
+        inputs["arriving"] = carrier(sum(arriving))
+        return Outgoing(messages, data_parallel, inputs, arriving)
 
     def _check(self, order: KeyOrder, raw: RawBags) -> _Checked:
         if self.placement.collisions:  # any id will do

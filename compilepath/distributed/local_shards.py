@@ -99,7 +99,8 @@ class LocalShards:
             for group, lookup in zip(self._groups or [TableGroup(0, 0, 0, ())], self.lookups_for(under_ddp))
         )
 
-    def unpack(self, messages: Sequence[Message]) -> dict[str, Tensor | None]:
+    def unpack(self, messages: Sequence[Message]) -> tuple[dict[str, Tensor | None], list[int]]:
+        """The inputs, and how many rows answer each message."""
         device = self._device
         lengths, ids, weights = (
             torch.cat(parts) if (parts := [part for message in messages for part in getattr(message, field)]) else None
@@ -138,9 +139,8 @@ class LocalShards:
             begins[:, own], total = total + places, total + size
         if len(self._groups) > 1 or any(by_fbgemm):
             inputs["order"] = self._order(begins.ravel(), np.tile(strides, len(messages)), sizes).unsqueeze_(1)
-        for rank, size in enumerate(sizes.sum(1).tolist()):
-            inputs[f"to_{rank}"] = carrier(size)
-        return inputs
+        inputs["leaving"] = carrier(int(sizes.sum()))
+        return inputs, sizes.sum(1).tolist()
 
     def _runs(self, firsts: np.ndarray, counts: np.ndarray) -> Tensor:
         return upload(np.stack([firsts, firsts + counts], axis=2), self._device)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed.types import ShardedModule
 
+from compilepath._compat.distributed import lower_as_collective
 from compilepath._compat.shapes import check
 from compilepath._compat.torchrec_sharded import fbgemm_module
 from compilepath._compat.tracing import fresh_number, read_outside
@@ -19,6 +20,7 @@ from compilepath.distributed.ops import arrived, arrived_size, input_dist, keep_
 from compilepath.distributed.output_dist import as_reduced, output_dist
 from compilepath.distributed.position_weights import weights_at
 from compilepath.distributed.wrappers import collection_in, position_weights
+from compilepath.embedding.ops.exchange import exchange
 from compilepath.embedding.ops.gather import gather_rows
 from compilepath.embedding.ops.lookup import pool
 from compilepath.frontend import shim
@@ -34,7 +36,7 @@ class _Ahead:
         self._features, self._attribute = features, attribute_for(spec.number)
 
     def exists(self) -> bool:
-        return hasattr(self._features, self._attribute) and self._read("from_0") is not None
+        return hasattr(self._features, self._attribute) and self._read("arriving") is not None
 
     def _read(self, name: str) -> Any:
         return read_outside(self._features, (self._attribute, name))
@@ -89,18 +91,17 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
     # Stock encodes whole gradients, and smaller ones would lose more in half precision.
     parts, divides_late = [], bool(spec.codecs)
     if spec.mp:
-        leaving = [inputs.size(f"mp_to_{rank}") for rank in range(spec.ranks)]
-        rows = _look_up(module, spec, inputs, "mp", spec.ranks, sum(leaving))
+        rows = _look_up(module, spec, inputs, "mp", spec.ranks, inputs.size("mp_leaving"))
         if spec.remaps:
             after_lookup(_token(module, "remapper"), rows.detach())
         if spec.ranks > 1:
-            arriving = [inputs.size(f"from_{rank}") for rank in range(spec.ranks)]
+            total, ticket = inputs.size("arriving"), inputs.size("splits")
             forward, backward = spec.codecs or ((torch.float32, 1.0),) * 2
             divisor = spec.gradient_divisor if divides_late else 1
-            rows = output_dist(rows, arriving, leaving, spec.group, *forward, *backward, divisor)
+            rows = output_dist(rows, total, ticket, spec.group, *forward, *backward, divisor)
         parts.append(rows)
     if spec.dp:
-        parts.append(_look_up(module, spec, inputs, "dp", 1, inputs.size("dp_to_0")))
+        parts.append(_look_up(module, spec, inputs, "dp", 1, inputs.size("dp_leaving")))
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
     shared = parts[0].size(0) if spec.mp and not divides_late else 0
     result = _bags(spec, inputs, rows, shared) if spec.pooled else _sequences(spec, inputs, rows, shared, given[0])
@@ -205,5 +206,6 @@ def _sequences(spec: CollectionSpec, inputs: Any, rows: Tensor, shared: int, fea
 
 @functools.cache
 def install() -> None:
+    lower_as_collective(exchange)
     shim.expose(ShardedModule, lambda module: CollectionsByKernels(module))
     shim.redirect(ShardedModule, "forward", _forward)

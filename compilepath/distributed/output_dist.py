@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from compilepath._compat.distributed import all_to_all, wait
+from compilepath._compat.distributed import wait
+from compilepath.embedding.ops.exchange import exchange
 from compilepath.kernels.library import define_composite
 
 
@@ -32,27 +33,24 @@ def _rounded(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _OutputDist(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sizes: Any, group: str, codecs: tuple[Codec, Codec], divisor: int) -> Tensor:
-        ctx.way_back = sizes[::-1], group, codecs[1], divisor
-        return codecs[0].decode(wait(all_to_all(codecs[0].encode(rows), *sizes, group)))
+    def forward(ctx: Any, rows: Tensor, total: int, ticket: int, group: str, codecs: Any, divisor: int) -> Tensor:
+        ctx.way_back = rows.size(0), ticket, group, codecs[1], divisor
+        return codecs[0].decode(wait(exchange(codecs[0].encode(rows), total, ticket, False, group)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        sizes, group, codec, divisor = ctx.way_back
-        grad = codec.decode(wait(all_to_all(codec.encode(grad), *sizes, group)))
-        return grad if divisor == 1 else grad / divisor, None, None, None, None
+        total, ticket, group, codec, divisor = ctx.way_back
+        grad = codec.decode(wait(exchange(codec.encode(grad), total, ticket, True, group)))
+        return grad if divisor == 1 else grad / divisor, *[None] * 5
 
 
-def _output_dist(rows: Tensor, arriving: list[int], leaving: list[int], group: str, *rest: Any) -> Tensor:
-    codecs, divisor = (Codec(*rest[:2]), Codec(*rest[2:4])), rest[4]
-    if codecs == (Codec(), Codec()) and divisor == 1:
-        return wait(all_to_all(rows.contiguous(), arriving, leaving, group))
-    return _OutputDist.apply(rows, (arriving, leaving), group, codecs, divisor)
+def _output_dist(rows: Tensor, total: int, ticket: int, group: str, *rest: Any) -> Tensor:
+    return _OutputDist.apply(rows, total, ticket, group, (Codec(*rest[:2]), Codec(*rest[2:4])), rest[4])
 
 
-# The gradients are divided once they have arrived.
+# `total` and `ticket` are as for `exchange`. The gradients are divided once they have arrived.
 output_dist = define_composite(
-    "output_dist(Tensor rows, SymInt[] arriving, SymInt[] leaving, str group, ScalarType dtype, float scale, "
+    "output_dist(Tensor rows, SymInt total, SymInt ticket, str group, ScalarType dtype, float scale, "
     "ScalarType grad_dtype, float grad_scale, int divisor) -> Tensor",
     _output_dist,
 )

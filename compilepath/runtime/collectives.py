@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compilepath._compat import distributed
 from compilepath._compat.cuda_graphs import DispatchMode
+from compilepath.embedding.ops.exchange import exchange, splits_of
 from compilepath.runtime.cuda_graphs import outside
 
 
@@ -30,6 +31,7 @@ def _all_reduce_in_place(tensor: Tensor, *arguments: Any) -> Tensor:
 
 STAND_INS: dict[Any, Callable[..., Tensor]] = {
     distributed.all_to_all: _all_to_all,
+    exchange: lambda sent, _, ticket, returning, group: _all_to_all(sent, *splits_of(ticket, returning), group),
     distributed.all_reduce_in_place: _all_reduce_in_place,
     distributed.all_reduce: lambda tensor, *arguments: _all_reduce_in_place(tensor.clone(), *arguments),
     distributed.wait: lambda tensor: tensor,  # each of the others has made the stream wait
