@@ -26,9 +26,9 @@ def collection_in(module: Any) -> Any:
 def position_weights(module: Any) -> dict[str, Tensor]:
     """By feature. Dynamo can trace this."""
     processors = torchrec.feature_processors(module)
-    if isinstance(processors, nn.ModuleDict):
-        return {key: each.position_weight for key, each in processors.items()}
-    return processors.position_weights_dict
+    if type(processors) is PositionWeightedModuleCollection:
+        return processors.position_weights_dict
+    return {key: each.position_weight for key, each in processors.items()}
 
 
 def position_lengths(module: Any) -> dict[str, int] | None:

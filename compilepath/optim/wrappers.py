@@ -23,14 +23,15 @@ NORM_READERS: dict[type, Callable[[Any, Tensor], None]] = {}  # gives a clipper 
 
 
 class Wrappers:
-    """Those of one step. `stepped` are the parameters that its optimizers update, and `by_row` some of them."""
+    """Those of one step. Its optimizers update the `stepped` parameters, some of them `by_row` or none."""
 
     def __init__(self, optimizers: Sequence[Optimizer], stepped: list[Tensor], by_row: bool, guard: Guard) -> None:
         found = list(_containers(optimizers))
         self.schedules = [each for each in found if type(each) in SCHEDULES]
         wanted = [(each, guard.value(CLIPPERS[type(each)], each)) for each in found if type(each) in CLIPPERS]
         wanted = [(each, clipping) for each, clipping in wanted if clipping != Clipping()]
-        self._clipper, self.clipping = wanted[0] if wanted else (None, Clipping())
+        self._clipper: Any = wanted[0][0] if wanted else None
+        self.clipping: Clipping = wanted[0][1] if wanted else Clipping()
         self.obstacle, name = self.clipping.obstacle, type(self._clipper).__name__
         if self._clipper is None or self.obstacle:
             return
