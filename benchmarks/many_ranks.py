@@ -31,8 +31,8 @@ class Row(NamedTuple):
     operators: int  # in Inductor's graph, other than arithmetic on sizes
     symbols: int
     collectives: int
-    first_step: float  # seconds
-    step: float  # milliseconds
+    first_step: float  # seconds of this process's CPU time, without the C++ compiler's
+    step: float  # milliseconds of CPU time
     scratch: float  # MiB: the most that a step holds at once, as torch's allocator counts it
 
 
@@ -59,19 +59,20 @@ def peak_bytes(profile: Any) -> int:
 
 def measure(ranks: int) -> Row:
     warnings.simplefilter("error", compilepath.SlowPathWarning)
+    torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     model, graphs = with_fused_tables(build_model(WORKLOAD), torch.device("cpu")), list[list[torch.fx.Node]]()
     options = {"post_grad_custom_pre_pass": lambda graph: graphs.append(list(graph.nodes))}
     step = compilepath.compile_step(model, build_optimizer(WORKLOAD, model), options=options)
-    batches, seconds = [build_batch(WORKLOAD, seed) for seed in range(12)], []
+    batches, seconds = [build_batch(WORKLOAD, seed) for seed in range(8)], []
     with (
         mock.patch.object(dist, "all_to_all_single", Echo()) as input_dist,
         mock.patch.object(dist, "all_gather_object"),  # its list already holds this rank's value
     ):
         for batch in batches:
-            start = time.perf_counter()
+            start = time.process_time()
             step(batch)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
         input_dist.calls = 0
         with torch.profiler.profile(profile_memory=True) as profile:
             step(batches[0])
@@ -93,6 +94,7 @@ def measure(ranks: int) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ranks", nargs="*", type=int, default=[8, 64, 512])
+    torch.set_num_threads(1)
     print(f"simulated, on {describe_machine()}")
     print("".join(f"{name:>13}" for name in (*Row._fields[:5], "first step s", "step ms", "scratch MiB")))
     for ranks in parser.parse_args().ranks:
