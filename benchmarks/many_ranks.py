@@ -84,7 +84,7 @@ def measure(ranks: int) -> Row:
         ranks * len(batches[0].sparse_features["f0"].values()),
         len(calls),
         sum(is_size[node] for node in nodes if node.op == "placeholder"),
-        input_dist.calls + sum(str(node.target).split(".")[1:2] in (["exchange"], ["all_reduce"]) for node in calls),
+        input_dist.calls + sum(".all_" in str(node.target) for node in calls),
         seconds[0],
         1e3 * statistics.median(seconds[2:]),
         peak_bytes(profile) / 2**20,

@@ -42,8 +42,9 @@ def _exchange(rows: Tensor, total: int, ticket: int, returning: bool, group: str
 
 
 # As a functional collective: `total` rows arrive, once the result is waited for. Gradients are `returning`.
+# On a GPU, Inductor's scheduler tells a collective's kind by its name, and takes its last argument for the group.
 exchange = define(
-    "exchange(Tensor rows, SymInt total, SymInt ticket, bool returning, str group) -> Tensor",
+    "all_to_all(Tensor rows, SymInt total, SymInt ticket, bool returning, str group) -> Tensor",
     _exchange,
     lambda rows, total, *_: rows.new_empty((total, *rows.shape[1:])),
     tags=(),
