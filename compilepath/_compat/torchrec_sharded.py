@@ -39,11 +39,17 @@ def fbgemm_module(collection: Any, lookup: int, index: int, replicated: bool) ->
     return _read(_read(grouped.module if replicated else grouped, "_emb_modules")[index], "_emb_module")
 
 
+def codec_settings(codec: Any) -> tuple[str, float | None]:
+    """The precision and loss scale of FBGEMM's `QuantizedCommCodec`."""
+    return _read(codec, "_comm_precision").value, _read(codec, "_loss_scale")
+
+
 class CollectionParts(NamedTuple):
     device: Any
     embedding_names: list[str]
     sharding_types: list[str]
     grouped_configs: list[list[list[Any]]]  # by sharding type and rank
+    ranks_per_host: list[int | None]  # by sharding type, for those that keep a table's rows on one host
     weighted: bool
     need_indices: bool
 
@@ -59,6 +65,7 @@ def parts_of(collection: Any, pooled: bool) -> CollectionParts:
         names,
         _read(collection, "_sharding_types"),
         [_read(sharding, "_grouped_embedding_configs_per_rank") for sharding in shardings],
+        [getattr(sharding, "_local_size", None) for sharding in shardings],
         weighted=pooled and _read(collection, "_is_weighted"),
         need_indices=not pooled and _read(collection, "_need_indices"),
     )

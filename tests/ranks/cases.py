@@ -1,6 +1,8 @@
 """What every rank runs. test_sharded.py lists the cases."""
 
+import datetime
 import os
+import time
 import warnings
 from unittest import mock
 
@@ -343,7 +345,7 @@ def assert_same_shards(ours, stock):
 def _tensors(state):
     if isinstance(state, dict):
         return {key: _tensors(value) for key, value in state.items()}
-    return [part for part, _ in local_parts(state)]
+    return [part for part, _ in local_parts(state)] if isinstance(state, torch.Tensor) else state
 
 
 @interpreted
@@ -371,14 +373,12 @@ def fbgemms_optimizers_and_schedules_match_stock():
 def what_is_not_compiled_runs_on_stocks_path():
     specs = small_specs()
     ours, stock = job(specs), job(specs)
-    ours[0].module.tables.module_sharding_plan["first"].sharding_type = "grid_shard"  # real ones need several hosts
+    ours[0].module.tables.register_post_odist_tracker_fn(lambda *_: None)
     with pytest.warns(SlowPathWarning) as caught:
         step = compilepath.compile_step(*ours)
         for number in range(3):
             torch.testing.assert_close(step(batch(number)), support.loop_step(*stock, batch(number)), **CLOSE)
-    assert "'tables' runs TorchRec's own forward, because table 'first' has the sharding type grid_shard" in str(
-        caught[0].message
-    )
+    assert "'tables' runs TorchRec's own forward, because a model tracker follows" in str(caught[0].message)
     assert_same_shards(ours, stock)
 
 
@@ -513,14 +513,41 @@ def the_finder_follows_steps_and_leaves_no_trace():
 
 
 @interpreted
-def the_example_learns_and_resumes():
-    train, folder = import_script("examples/sharded.py")["train"], FOLDER / "example"
-    losses = train(CPU, 30, folder)
-    assert sum(losses[-10:]) < sum(losses[:10])
-    train(CPU, 0, folder)
-    state = {"step": 0}
-    checkpoint.load(state, checkpoint_id=folder)
-    assert state["step"] == 30
+def the_example_learns_and_is_cut_short_while_it_saves():
+    train = import_script("examples/sharded.py")["train"]
+    losses = train(CPU, 24, None)
+    assert sum(list(losses.values())[-8:]) < sum(list(losses.values())[:8])
+    torch.save(losses, FOLDER / f"unbroken_{dist.get_rank()}")
+    with mock.patch.object(os, "kill", side_effect=OSError), pytest.raises(checkpoint.CheckpointException):
+        train(CPU, 24, FOLDER / "example", every=10, die_at=20)
+    assert list((FOLDER / "example" / "step_20").glob("*.distcp"))
+
+
+@interpreted
+def the_example_resumes_on_one_rank_with_the_same_losses():
+    losses = import_script("examples/sharded.py")["train"](CPU, 24, FOLDER / "example", every=10)
+    unbroken = torch.load(FOLDER / "unbroken_0")
+    torch.testing.assert_close(losses, {number: unbroken[number] for number in range(11, 25)}, rtol=1e-3, atol=0)
+
+
+@interpreted
+def a_rank_that_hangs_makes_the_other_raise():
+    specs = {"only": Spec("abcd", on(0))}
+    model = shard(Ranker(specs), {"tables": specs})
+    step = compilepath.compile_step(model, momentum(model))
+    step(batch(0))
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+    began, outcome = time.monotonic(), FOLDER / "a_rank_that_hangs_makes_the_other_raise.0"
+    if dist.get_rank() == 1:
+        while not outcome.exists() and time.monotonic() < began + 60:
+            time.sleep(0.1)
+        return
+    with pytest.raises(RuntimeError, match="Timed out"):
+        step(batch(1))
+    assert time.monotonic() < began + 20
+    with pytest.raises(RuntimeError, match=r"out of step.*Timed out"):
+        step(batch(2))
 
 
 @interpreted
