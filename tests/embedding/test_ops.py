@@ -44,8 +44,8 @@ def test_update_operators():
             return True
 
     model, seen = Ranker(), {}
-    by_row, *others = model.parameters()
-    optimizers = [torch.optim.SGD([by_row], lr=0.1), torch.optim.SGD(others, lr=0.1, weight_decay=0.1)]
+    by_row, dense, *_ = model.parameters()
+    optimizers = [torch.optim.SGD([by_row], lr=0.1), torch.optim.Rprop([dense])]
     step = compilepath.compile_step(model, optimizers, max_grad_norm=1.0)
     with Recorder():
         step(batch(0))

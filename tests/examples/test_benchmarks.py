@@ -12,7 +12,9 @@ contenders = import_script("benchmarks/contenders.py")
 TINY = contenders["Workload"](features=2, rows=50, width=4, samples=16, bag=2, user_features=1, user_bag=5)
 
 
-@pytest.mark.parametrize("script", ["sweep", "scaling", "compile_time", "sequence", "precision", "collisions", "many_ranks"])
+@pytest.mark.parametrize(
+    "script", ["sweep", "scaling", "compile_time", "sequence", "precision", "collisions", "many_ranks"]
+)
 def test_the_scripts_import(script):
     assert callable(import_script(f"benchmarks/{script}.py")["main"])
 
