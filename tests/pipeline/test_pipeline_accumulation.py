@@ -40,6 +40,7 @@ def every_kind(model):
 
 class Unknown(torch.optim.SGD):
     def step(self, closure=None):
+        self.param_groups[0]["params"][0].norm()  # which keeps it from being traced
         return super().step()
 
 
