@@ -7,10 +7,10 @@ import torch
 
 from compilepath._compat import compiler
 
-# Either switch puts the support table's rows and the sharded cases under Inductor. CI sets the second.
+# Either switch puts the support table's rows and the sharded cases under Inductor. CI sets the second, given four cores.
 EVERY_ENTRY = os.environ.get("COMPILEPATH_TEST_ALL") == "1"
 UNDER_INDUCTOR = os.environ.get("COMPILEPATH_TEST_INDUCTOR") == "1" or EVERY_ENTRY
-slow = pytest.mark.skipif(not UNDER_INDUCTOR, reason="slow; set COMPILEPATH_TEST_INDUCTOR=1, as CI does")
+slow = pytest.mark.skipif(not UNDER_INDUCTOR, reason="slow; set COMPILEPATH_TEST_INDUCTOR=1")
 
 
 def interpret(graph, inputs, *settings):
