@@ -51,7 +51,9 @@ def sequences_of(
 
     def rows_and_ids(index: int, key: str, dim: int) -> tuple[Tensor, Tensor | None]:
         count = read_size(counts[index], f"ids[{key}]")
-        rows = sequence_rows(handle, ids, offsets, extents, index, dim, new_site(), count).to(dtype)
+        rows = sequence_rows(handle, ids, offsets, extents, index, dim, new_site(), count)
+        if dtype != torch.float32:  # even an idle conversion would hide the lookup from `look_up_padded`
+            rows = rows.to(dtype)
         return rows, copy_of_run(ids, firsts, index, count) if need_indices else None
 
     def lengths(index: int, key: str) -> Tensor:
