@@ -7,7 +7,7 @@ import torch
 
 from compilepath._compat import compiler
 
-# Either switch puts the support table's rows and the sharded cases under Inductor. CI sets the second, given four cores.
+# Either switch puts the support table's rows and the sharded cases under Inductor. CI may set the second.
 EVERY_ENTRY = os.environ.get("COMPILEPATH_TEST_ALL") == "1"
 UNDER_INDUCTOR = os.environ.get("COMPILEPATH_TEST_INDUCTOR") == "1" or EVERY_ENTRY
 slow = pytest.mark.skipif(not UNDER_INDUCTOR, reason="slow; set COMPILEPATH_TEST_INDUCTOR=1")
