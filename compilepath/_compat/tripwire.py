@@ -21,8 +21,6 @@ _storage_address = require("torch:UntypedStorage._cdata.__get__")
 class _Wired(Tensor):
     """Methods such as `data_ptr` never reach the dispatcher, and `torch.tensor` reaches nothing else."""
 
-    on_use: Callable[[], None] | None = None
-
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

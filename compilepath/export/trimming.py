@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat.export import written_by
+from compilepath.compiler.nodes import call
 
 aten = torch.ops.aten
 _OR = aten.__or__.Tensor
@@ -81,9 +82,7 @@ def _kind(flag: Any) -> tuple[Any, ...] | None:
 
 
 def _call(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
-    node = graph.call_function(target, args)
+    node = call(graph, target, *args)
     first = node.all_input_nodes[0].meta
-    with first["val"].fake_mode:
-        value = target(*fx.node.map_arg(args, lambda each: each.meta["val"]))
-    node.meta = {key: first[key] for key in ("nn_module_stack", "stack_trace") if key in first} | {"val": value}
+    node.meta |= {key: first[key] for key in ("nn_module_stack", "stack_trace") if key in first}
     return node

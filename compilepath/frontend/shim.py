@@ -70,8 +70,8 @@ def redirect(cls: type, name: str, traced: Callable[..., Any], when: Callable[[A
     patch(cls, name, staticmethod(function) if is_static else function, "a trace needs a stand-in for it")
 
 
-def expose(cls: type, read: Callable[[Any], Any]) -> None:
-    """Gives instances a `_compilepath` attribute for `read_outside`. They store nothing, so copies stay clean."""
-    patch(cls, "_compilepath", property(untraced(read)), "guards reach our description of an instance through it")
-    hidden = [*getattr(cls, "__jit_unused_properties__", ()), "_compilepath"]
+def expose(cls: type, read: Callable[[Any], Any], name: str = "_compilepath") -> None:
+    """Gives instances an attribute for `read_outside`. They store nothing, so copies stay clean."""
+    patch(cls, name, property(untraced(read)), "guards reach our description of an instance through it")
+    hidden = [*getattr(cls, "__jit_unused_properties__", ()), name]
     patch(cls, "__jit_unused_properties__", hidden, "TorchScript would try to compile that property")

@@ -75,10 +75,15 @@ def handle_of(module: Any, spec: ModuleSpec) -> Tensor:
     return handle if spec.trainable else handle.detach()
 
 
-def checked_bags(handle: Tensor, token: Tensor, raw: RawBags, samples: int, features: int) -> Bags:
-    """`token` stands for the batch's keys, and `features` is the number that the module's layout has."""
+def checked_bags(
+    handle: Tensor, token: Tensor, raw: RawBags, samples: int, features: int, selection: list[int] | None = None
+) -> Bags:
+    """`token` stands for the batch's keys. `features` is the number that the module's layout has, or `selection`."""
+    selected = () if selection is None else (None, selection)
     weights = None if raw.weights is None else raw.weights.detach()
-    offsets, extents, _ = check_bags(handle.detach(), token, *raw._replace(weights=weights), samples, features)
+    offsets, extents, _ = check_bags(
+        handle.detach(), token, *raw._replace(weights=weights), samples, features, *selected
+    )
     return Bags(raw.ids, offsets, extents, raw.weights, raw.inverse)
 
 

@@ -66,6 +66,11 @@ class Slot:
     def tensors(self) -> list[Tensor]:
         return [self.state[name] for name in self.rule.state_names]
 
+    @property
+    def coefficient_count(self) -> int:
+        """Of its rule's `apply`."""
+        return len(self.rule.coefficients(plain_numbers(self.owner.group), 1))
+
 
 def plain_numbers(group: Group) -> Group:
     """The group with any tensor hyperparameter read out."""

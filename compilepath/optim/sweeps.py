@@ -18,7 +18,7 @@ from compilepath.kernels.variant import Action
 from compilepath.optim import resting
 from compilepath.optim.rules import Rule
 from compilepath.optim.schedule import Schedule
-from compilepath.optim.slots import Slot, plain_numbers
+from compilepath.optim.slots import Slot
 
 _SUMMED_AT_ONCE = 1 << 20  # a longer dot product gathers visible rounding
 
@@ -70,7 +70,7 @@ class Sweeps:
     """The targets of some slots, whose coefficients follow one another from `first_coefficient` on."""
 
     def __init__(self, slots: Sequence[Slot], first_coefficient: int) -> None:
-        counts = [len(slot.rule.coefficients(plain_numbers(slot.owner.group), 1)) for slot in slots]
+        counts = [slot.coefficient_count for slot in slots]
         self._slots, self._firsts = slots, list(accumulate(counts, initial=first_coefficient))
         self._formulas = {slot: _formula(slot.rule, count) for slot, count in zip(slots, counts)}
         self._resting: list[tuple[Slot, resting.RestingRows]] = []

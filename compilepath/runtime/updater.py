@@ -12,7 +12,7 @@ from compilepath.compiler.updates import DenseUpdate, TensorLayout, UpdateSpec
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.kernels.library import new_handle, owner_if_handle
-from compilepath.optim import rows, slots
+from compilepath.optim import rows
 from compilepath.optim.built_in import BuiltInUpdate
 from compilepath.optim.hooks import ParameterHooks
 from compilepath.optim.planner import SHARED_MEMORY, Decision, Method, UpdatePlan
@@ -92,7 +92,7 @@ class Updater:
         if calls_hooks := needs_hooks_called(decision, hooks, self.plan.guard):
             self._hooked.slots.append(slot)
         layouts = _layouts([parameter, *added])  # Dynamo's guards can miss an assignment to `.data`
-        count = len(slot.rule.coefficients(slots.plain_numbers(slot.owner.group), 1))
+        count = slot.coefficient_count
         return DenseUpdate(position, is_table, is_added, layouts, slot.rule, slot.owner.in_backward, count, calls_hooks)
 
     def _written(self) -> list[Tensor]:

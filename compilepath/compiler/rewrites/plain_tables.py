@@ -53,7 +53,7 @@ def swap_in_handles(
     handles, sites = dict(zip(kept, swap(inputs))), itertools.count(-1, -1)  # adapters count upwards
     for own in by_device.values():
         _replace(own, handles[own[0].position], sites)
-    return swap
+    return swap if collections else list
 
 
 def _served(position: int, node: fx.Node, weight: Tensor, kernels: str, takes_penalties: bool) -> _Served | None:

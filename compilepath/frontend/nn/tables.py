@@ -15,10 +15,11 @@ from torch.nn import functional
 from compilepath.embedding.batch import Bags, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.ops.jagged import exclusive_sums, segment_of_each
-from compilepath.embedding.ops.lookup import check_bags, pool
+from compilepath.embedding.ops.lookup import pool
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
 from compilepath.frontend.module_lookup import ModuleLookup, read_weight
+from compilepath.frontend.traced import checked_bags
 from compilepath.guard import Guard
 from compilepath.kernels.library import define, define_composite, owner_of
 
@@ -165,10 +166,8 @@ class _Selection(NamedTuple):
     site: int
 
     def checked(self, ids: Tensor, lengths: Tensor, weights: Tensor | None, samples: int) -> Bags:
-        token, count = torch.full((1,), self.token, device="cpu"), len(self.features)
-        raw = RawBags(ids, lengths, None if weights is None else weights.detach())
-        offsets, extents, _ = check_bags(self.handle.detach(), token, *raw, samples, count, None, self.features)
-        return Bags(ids, offsets, extents, weights, None)
+        token, raw = torch.full((1,), self.token, device="cpu"), RawBags(ids, lengths, weights)
+        return checked_bags(self.handle, token, raw, samples, len(self.features), self.features)
 
     def pooled(self, ids: Tensor, lengths: Tensor, weights: Tensor | None, samples: int) -> Tensor:
         handle, bags = (

@@ -12,7 +12,6 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 
 from compilepath._compat import torchrec_collisions as private
 from compilepath._compat.modules import hooks_of
-from compilepath._compat.patches import patch
 from compilepath._compat.tracing import read_outside, untraced
 from compilepath.embedding import key_bounds
 from compilepath.embedding.batch import RawBags
@@ -139,10 +138,9 @@ def _keep_eager(name: str) -> None:
 def install() -> None:
     known: WeakKeyDictionary[nn.Module, Remapper] = WeakKeyDictionary()
     cls: Any = ManagedCollisionCollection
-    remapper = untraced(lambda module: known.get(module) or known.setdefault(module, _CollectionRemapper(module)))
-    patch(cls, _REMAPPER, property(remapper), "guards reach our description of an instance through it")
-    hidden = [*getattr(cls, "__jit_unused_properties__", ()), _REMAPPER]
-    patch(cls, "__jit_unused_properties__", hidden, "TorchScript would try to compile that property")
+    shim.expose(
+        cls, lambda module: known.get(module) or known.setdefault(module, _CollectionRemapper(module)), _REMAPPER
+    )
     # Export traces TorchRec's own code. In evaluation mode it only reads the mapping.
     shim.redirect(cls, "forward", _collection_forward, when=lambda _: not shim.is_exporting())
     shim.redirect(BaseManagedCollisionEmbeddingCollection, "forward", _managed_forward, when=_is_plain)

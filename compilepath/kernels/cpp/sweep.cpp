@@ -2,7 +2,7 @@
 //
 // A table with a `Clock` skips the lines that have come to rest, and writes a line's state only when it has a gradient.
 
-// As `resting.Clock` lays it out.
+// As `RestingRows` lays it out.
 struct Clock {
   double now;       // the steps since all state was current; 0 if this step must keep it so
   double shrink;    // of a weight at rest
