@@ -99,10 +99,10 @@ def keep_constant_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def mark_dynamic(dims: Iterable[tuple[Tensor, int]]) -> list[Tensor]:
     """Returns the tensors to `unmark` afterwards: they are the user's. The user's own marks stand."""
-    unmarked = [(tensor, dim) for tensor, dim in dims if vars(tensor).keys().isdisjoint(_MARKS)]
+    unmarked = [(tensor, dim) for tensor, dim in dims if tensor.is_nested or vars(tensor).keys().isdisjoint(_MARKS)]
     for tensor, dim in unmarked:
         _maybe_mark_dynamic(tensor, dim)
-    return [tensor for tensor, _ in unmarked]
+    return [tensor for tensor, _ in unmarked if not tensor.is_nested]  # torch has marked its ragged dim
 
 
 def dynamic_locals(names: Iterable[str]) -> AbstractContextManager[None]:

@@ -77,4 +77,4 @@ def users_line(node: fx.Node) -> str:
 def refuse_nested_tensors(graph: fx.GraphModule) -> None:
     """Tracing a lookup of nested ids, below Dynamo, ends the process."""
     if any(getattr(node.meta.get("example_value"), "is_nested", False) is True for node in graph.graph.nodes):
-        raise NotImplementedError("nested tensors are not compiled; pass ids and offsets")
+        raise NotImplementedError("this use of nested tensors is not compiled; pass ids and offsets")

@@ -20,7 +20,7 @@ def varying_dims(arguments: Sequence[object]) -> Dims:
         if not isinstance(part, Tensor):
             dims += BATCH_TYPES[next(cls for cls in type(part).__mro__ if cls in BATCH_TYPES)](part)
         elif part.dim() and not isinstance(part, nn.Parameter):
-            dims.append((part, 0))
+            dims += [(part, 0), (part.offsets(), 0)] if part.layout == torch.jagged else [(part, 0)]  # type: ignore[attr-defined]
     return dims
 
 

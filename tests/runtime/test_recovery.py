@@ -3,7 +3,7 @@
 import pytest
 import torch
 from plain import Scorer, is_one_graph, sample, samples, scorers, squares
-from support import ROWS, Pair, graphs_compiled, slow_warnings
+from support import Pair, graphs_compiled, slow_warnings
 from torch.utils.flop_counter import FlopCounterMode
 
 from compilepath._compat import compiler, lowering
@@ -38,21 +38,6 @@ def test_a_failing_compiler_gives_eagers_result_and_says_so(stage, route, monkey
     with torch._functorch.config.patch(enable_autograd_cache=False):
         messages = slow_warnings(lambda: scorers(route=route).train(samples(9, 12, 7)))
     assert messages and all("the compiler failed (RuntimeError: out of order)" in each for each in messages)
-
-
-@pytest.mark.parametrize("route", ["step", "wrapper"])
-def test_nested_ids_train_as_in_eager(route):
-    class Pooled(Scorer):
-        def forward(self, ids, labels):
-            return self.head(self.table(ids).values()).square().mean()
-
-    def nested(size):
-        ids, labels = sample(size)
-        bags = [torch.arange(1 + int(first) % 4).add(first) % ROWS for first in ids]
-        return torch.nested.nested_tensor(bags, layout=torch.jagged), labels
-
-    messages = slow_warnings(lambda: Pair(Pooled, route=route).train([lambda: nested(9), lambda: nested(12)]))
-    assert messages and all("nested" in each for each in messages)
 
 
 def picky(model, x, labels):

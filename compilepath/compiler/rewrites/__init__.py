@@ -13,6 +13,7 @@ from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
 from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
 from compilepath.compiler.rewrites.dense import fuse_layers, fuse_pair_products
 from compilepath.compiler.rewrites.indices import check_indices
+from compilepath.compiler.rewrites.nested import swap_in_parts
 from compilepath.compiler.rewrites.padding import look_up_padded
 from compilepath.compiler.rewrites.plain_tables import swap_in_handles
 from compilepath.compiler.rewrites.slices import join_slices
@@ -47,6 +48,8 @@ def with_rewrites(
     """
     check_assumptions = checker_of_assumptions(graph)
     take_graph(graph)
+    with_parts = swap_in_parts(graph.graph, inputs)
+    inputs = with_parts(inputs)
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
@@ -64,6 +67,6 @@ def with_rewrites(
     def run(*arguments: Any) -> Any:
         if check_assumptions is not None:
             check_assumptions(arguments)
-        return compiled(*with_handles(with_carriers(arguments)))
+        return compiled(*with_handles(with_carriers(with_parts(arguments))))
 
     return run

@@ -43,6 +43,8 @@ def _kind(lookup: fx.Node, reached: dict[Any, list[int]]) -> tuple[Any, ...] | N
         return None
     if was_written(rows) or not is_plain_fake(ids):
         return None
+    if rows.requires_grad and rows.grad_fn not in reached:  # an earlier rewrite has hidden what it feeds
+        return None
     trains = given["weight"].meta["example_value"].requires_grad, rows.requires_grad
     return str(ids.numel()), ids.dtype, ids.device, rows.dtype, *trains, *reached.get(rows.grad_fn, ())
 
