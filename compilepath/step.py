@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from compilepath._compat.modules import attached_optimizers
 from compilepath.compiler.routes import Route
 from compilepath.compiler.settings import Settings
-from compilepath.distributed import sharded_model
+from compilepath.distributed import replicated_model, sharded_model
 from compilepath.interrupts import deferred_interrupts
 from compilepath.runtime.accumulation import Accumulation
 from compilepath.runtime.loss_scaling import LossScaling
@@ -85,7 +85,8 @@ class Recipe(NamedTuple):
                     "a scaler would scale the updates of sharded tables. Use bfloat16 without one."
                 )
             scaling = LossScaling(self.scaler, self.optimizers[0].param_groups[0]["params"][0].device)
-        training = Training(model, self.optimizers, self.max_grad_norm, accumulation, settings, sharded, scaling)
+        parallel = sharded or replicated_model(model)
+        training = Training(model, self.optimizers, self.max_grad_norm, accumulation, settings, parallel, scaling)
         return Trainer(training, self.loss_fn, self.routes)
 
 

@@ -18,7 +18,7 @@ _resolve_group = require("torch.distributed.distributed_c10d:_resolve_process_gr
 
 for _name in (
     *("_pre_forward", "_post_forward", "_remove_autograd_hooks", "_build_params_for_reducer"),
-    *("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_set_static_graph"),
+    *("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_set_static_graph", "_sync_buffers"),
 ):
     require(f"torch.nn.parallel:DistributedDataParallel.{_name}")
 
@@ -47,6 +47,23 @@ def reduced_parameters(wrapper: Any) -> list[Tensor]:
 
 def communication_hooks(wrapper: Any) -> list[tuple[Callable[..., Any], Any]]:
     return wrapper._comm_hooks
+
+
+def option_needing_reducer(wrapper: Any) -> str:
+    """What makes this wrapper do more than average every gradient, if anything."""
+    options = {
+        "find_unused_parameters": wrapper.find_unused_parameters,
+        "mixed_precision": wrapper.mixed_precision is not None,
+        "a communication hook": wrapper._comm_hooks or hasattr(wrapper, "buffer_hook"),
+        "a delayed all-reduce": wrapper._delay_all_reduce_params,
+        "no_sync()": not wrapper.require_backward_grad_sync,
+        "join()": wrapper._join_config.enable,
+    }
+    return next((name for name, is_set in options.items() if is_set), "")
+
+
+def broadcast_buffers(wrapper: Any) -> None:
+    wrapper._sync_buffers()
 
 
 def run_in_place_of(wrappers: Sequence[Any], forward: Callable[[], Any]) -> Any:

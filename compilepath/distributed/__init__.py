@@ -5,9 +5,11 @@ import sys
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 if TYPE_CHECKING:
     from compilepath.distributed.model import Sharded
+    from compilepath.distributed.replicated import Replicated
 
 
 def install() -> None:
@@ -28,3 +30,12 @@ def sharded_model(model: nn.Module, kernels: str = "auto", replays: bool = False
 
     install()
     return Sharded(model, wrappers, kernels, replays)
+
+
+def replicated_model(model: nn.Module) -> "Replicated | None":
+    """None unless the model is a `DistributedDataParallel`."""
+    if not isinstance(model, DistributedDataParallel):
+        return None
+    from compilepath.distributed.replicated import Replicated
+
+    return Replicated(model)

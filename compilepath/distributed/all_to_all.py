@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.distributed.input_dist import InputDist, Message, Outgoing
-from compilepath.distributed.placement import Ranks
+from compilepath.distributed.ranks import Ranks
 from compilepath.distributed.sources import LayoutChanged
 from compilepath.distributed.spans import upload
 from compilepath.errors import InvalidBatchError

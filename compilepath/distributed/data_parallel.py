@@ -4,7 +4,8 @@ Meanwhile `DistributedDataParallel` is taken off them. Compiled autograd refuses
 backward pass that it had no part in, then wait for as many in each of its own steps, and average nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 
 from compilepath._compat import distributed
 from compilepath._compat.modules import attached_optimizers
-from compilepath.distributed.placement import Ranks
+from compilepath._compat.patches import swapped
+from compilepath.distributed.ranks import Ranks
 
 _BUCKET_BYTES = 25 * 2**20  # as `DistributedDataParallel`
 _suspended: "WeakKeyDictionary[nn.Module, Any]" = WeakKeyDictionary()
@@ -25,6 +27,18 @@ def suspend(wrapper: nn.Module) -> None:
     if wrapper not in _suspended:
         distributed.detach_reducer(wrapper)
         _hide_buckets(wrapper)
+        _suspended[wrapper] = wrapper.register_forward_pre_hook(_resume)
+
+
+@contextmanager
+def bypassed(wrapper: Any) -> Iterator[None]:
+    """Meanwhile, a call of the wrapper only calls its module."""
+    suspend(wrapper)
+    _suspended[wrapper].remove()
+    try:
+        with swapped(wrapper, "forward", wrapper.module.__call__):
+            yield
+    finally:
         _suspended[wrapper] = wrapper.register_forward_pre_hook(_resume)
 
 
@@ -45,6 +59,23 @@ def _resume(wrapper: nn.Module, *_: Any) -> None:
     if wrapper in _suspended and torch.is_grad_enabled():
         _suspended.pop(wrapper).remove()
         distributed.renew_reducer(wrapper)
+
+
+class LoneFailure:
+    """After a step that this rank alone left early, its next collectives would pair with the others' last ones."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._rank, self._cause = ranks.own, ""
+
+    def note(self, error: BaseException) -> None:
+        self._cause = f"{type(error).__name__}: {error}"
+
+    def require_none(self) -> None:
+        if self._cause:
+            raise RuntimeError(
+                f"rank {self._rank} left a step early, so the ranks may be out of step; restart from a checkpoint. "
+                f"The cause was {self._cause}"
+            )
 
 
 class Replicas:

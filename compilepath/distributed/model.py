@@ -18,7 +18,7 @@ from compilepath.distributed import data_parallel, fully_sharded, streams
 from compilepath.distributed.collection import CollectionsByKernels, ShardedCollection
 from compilepath.distributed.finder import TAKE_SIZES, FoundInputs, find_inputs, modules_outside
 from compilepath.distributed.local_checks import CHECKED, LocalCheck
-from compilepath.distributed.placement import Ranks
+from compilepath.distributed.placement import ranks_of
 from compilepath.distributed.sources import ModelCall
 from compilepath.distributed.sparse_data_dist import SparseDataDist
 from compilepath.distributed.wrappers import collection_in
@@ -42,14 +42,14 @@ class Sharded:
             raise NotImplementedError(
                 "FullyShardedDataParallel is not supported; shard the dense part with fully_shard"
             )
-        self.ranks, self._replays = Ranks.of(self._wrapper, self._wrapper.device), replays
+        self.ranks, self._replays = ranks_of(self._wrapper, self._wrapper.device), replays
         self.stream, self._copier = streams.SideStream(self.ranks.device), streams.Copier(self.ranks.device)
         frontend.install()
         self._wrapped: Any = None
         self._collections: dict[nn.Module, ShardedCollection] = {}
         self._found: dict[tuple[Any, object], FoundInputs] = {}
         self._explained: set[str] = set()
-        self._failure: str | None = None
+        self._failure = data_parallel.LoneFailure(self.ranks)
         self._fsdp_units = fully_sharded.units_among(model.modules())
         self.unpipelined: dict[str, str] = {}  # by a collection's name, why
 
@@ -95,7 +95,7 @@ class Sharded:
         arrived: streams.Event = None,
         under_ddp: bool = False,
     ) -> SparseDataDist:
-        self._require_in_step()
+        self._failure.require_none()
         self._read()
         device = self.ranks.device
         if arrived is None and device.type == "cuda":
@@ -201,7 +201,7 @@ class Sharded:
         self._explain(f"{collection.name} {self.unpipelined[collection.name]}.")
 
     def take_over(self, undo: ExitStack, under_ddp: bool) -> None:
-        self._require_in_step()
+        self._failure.require_none()
         self._read()
         for reducer in self._reducers:
             (data_parallel.stand_by if under_ddp else data_parallel.suspend)(reducer)
@@ -221,15 +221,7 @@ class Sharded:
     def note_failure(self, error: BaseException) -> None:
         is_shared = self.ranks.size == 1 or getattr(error, "on_every_rank", False)
         if not is_shared or not fully_sharded.recover(self._fsdp_units):
-            self._failure = f"{type(error).__name__}: {error}"
-
-    def _require_in_step(self) -> None:
-        """Going on would pair this rank's next collectives with the others' last ones."""
-        if self._failure is not None:
-            raise RuntimeError(
-                f"rank {self.ranks.own} left a step early, so the ranks may be out of step; restart from a checkpoint. "
-                f"The cause was {self._failure}"
-            )
+            self._failure.note(error)
 
 
 def _waiting(forward: Callable[..., Any]) -> Callable[..., Any]:

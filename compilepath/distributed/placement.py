@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from fbgemm_gpu.quantize_comm import QuantizedCommCodec
 from torchrec import PoolingType
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
@@ -16,6 +15,7 @@ from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, Quantized
 from compilepath._compat import torchrec_sharded
 from compilepath.distributed import wrappers
 from compilepath.distributed.output_dist import Codec
+from compilepath.distributed.ranks import Ranks
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.frontend.module_lookup import Unfusable
 
@@ -25,23 +25,9 @@ _SPLIT_ROWS = (_ROW_WISE, "table_row_wise", "grid_shard")
 _WIRE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-class Ranks(NamedTuple):
-    group: Any
-    size: int
-    own: int
-    device: torch.device
-
-    @classmethod
-    def of(cls, module: Any, device: Any) -> "Ranks":
-        env = torchrec_sharded.env_of(module)
-        return cls(env.process_group, env.world_size, env.rank, torch.empty(0, device=device).device)
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's small Python value. It waits for them all."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+def ranks_of(module: Any, device: Any) -> Ranks:
+    env = torchrec_sharded.env_of(module)
+    return Ranks(env.process_group, env.world_size, env.rank, torch.empty(0, device=device).device)
 
 
 class FeatureShard(NamedTuple):
@@ -111,7 +97,7 @@ def read_placement(outer: Any) -> Placement:
     _require_plain(module)
     pooled = type(module) is ShardedEmbeddingBagCollection
     parts = torchrec_sharded.parts_of(module, pooled)
-    kinds, ranks = parts.sharding_types, Ranks.of(module, parts.device)
+    kinds, ranks = parts.sharding_types, ranks_of(module, parts.device)
     position = {name: index for index, name in enumerate(dict.fromkeys(parts.embedding_names))}
 
     sources: dict[int, tuple[str, Any]] = {}

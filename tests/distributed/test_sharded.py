@@ -23,6 +23,7 @@ CASES = {
     "ranks_may_take_different_routes": 2,
     "what_is_not_compiled_runs_on_stocks_path": 2,
     "plain_data_parallel_models_average_their_tables": 2,
+    "a_step_under_plain_data_parallel_is_one_graph": 2,
     "the_backend_alone_runs_sharded_modules_on_stocks_path": 2,
     "a_dense_part_under_fully_shard_matches_stock": 2,
     "quantized_collectives_match_stock_in_half_the_bytes": 2,

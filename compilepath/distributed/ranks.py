@@ -1,0 +1,20 @@
+"""A process group, and this rank's place in it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class Ranks(NamedTuple):
+    group: Any
+    size: int
+    own: int
+    device: torch.device
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small Python value. It waits for them all."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
