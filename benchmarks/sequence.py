@@ -50,7 +50,8 @@ class Block(nn.Module):
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.attention == "sdpa":
             return F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        distance = torch.arange(self.length)[:, None] - torch.arange(self.length)
+        position = torch.arange(self.length, device=query.device)
+        distance = position[:, None] - position
         scores = query @ key.mT + self.by_distance[distance.abs()]
         if self.attention == "softmax":
             return scores.masked_fill(distance < 0, -torch.inf).softmax(-1) @ value

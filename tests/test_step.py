@@ -230,21 +230,13 @@ def test_a_forward_hook_added_later_is_traced():
     pair.train(batches(2))
 
 
-class SignSGD(optim.SGD):
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            parameter.data -= 0.01 * parameter.grad.tanh()
-
-
 @pytest.mark.parametrize(
     ("build", "optimize", "reason"),
     [
-        (Ranker, lambda model: optim.Adafactor(model.parameters()), "Adafactor"),
-        (Ranker, lambda model: SignSGD(model.parameters()), "SignSGD"),
         (lambda: in_backward(Ranker(), optim.Adamax), plain_sgd, "Adamax"),
         (lambda: in_backward(Breaking()), plain_sgd, "test_step.py"),
     ],
-    ids=["other", "subclass", "other in backward", "graph break"],
+    ids=["other in backward", "graph break"],
 )
 def test_anything_else_gives_eagers_result_and_one_warning(build, optimize, reason):
     (message,) = slow_warnings(lambda: Pair(build, optimize).train(batches()))

@@ -95,9 +95,8 @@ class TableReporter:
     def fallbacks(self) -> Iterator[Fallback]:
         """What keeps `compile_step` from running the optimizers in the forward pass's graph."""
         refusal = refusal_for(self._plan, Hooks.ABSENT, accumulates=False)
-        if refusal is None or not self._knows_optimizers:
-            return
-        for obstacle in dict.fromkeys([refusal.reason, *self._plan.obstacles]):
+        obstacles = [refusal.reason, *self._plan.obstacles] if refusal else self._plan.steps_after
+        for obstacle in dict.fromkeys(obstacles if self._knows_optimizers else ()):
             reason = f"the forward pass, the backward pass and the optimizers are not one graph, because {obstacle}"
             yield Fallback("step", reason, "The result is still eager's. Remove that cause for the fastest route.")
 

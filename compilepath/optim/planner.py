@@ -13,6 +13,7 @@ from compilepath.embedding.tables import TableSet
 from compilepath.errors import in_bytes, log
 from compilepath.guard import Guard
 from compilepath.optim import rows, slots
+from compilepath.optim.own_step import OwnStep
 from compilepath.optim.rules import Rule
 from compilepath.optim.wrappers import Wrappers
 
@@ -112,6 +113,12 @@ class UpdatePlan:
         found = (each.slot for each in self.decisions if each.method is method)
         return [slot for slot in found if slot and slot.owner.in_backward == in_backward]
 
+    @property
+    def steps_after(self) -> list[str]:
+        """For each optimizer that steps after the graph, why."""
+        traced = dict.fromkeys(owner.traced for owner in self.owners.values())
+        return [each.reason for each in traced if isinstance(each, OwnStep)]
+
     def log_dense_gradients(self, is_table: Callable[[Access], bool]) -> None:
         dense = [each for each in self.decisions if each.method is not Method.ROWS and is_table(each.access)]
         if dense:
@@ -164,6 +171,8 @@ class UpdatePlan:
         if rule is None:
             raise slots.NeedsEager(f"{name} has options that do not run in a graph")
         decision.rule, decision.reason = rule, decision.access.needs_gradient
+        if isinstance(owner.traced, OwnStep):
+            decision.reason = owner.traced.reason
         if decision.has_hooks and not decision.reason:
             decision.reason = "a parameter has a gradient hook"
         access = decision.access

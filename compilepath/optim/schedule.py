@@ -22,7 +22,7 @@ class Schedule:
         self.slots = slots
         self._by_row = by_row
         self._one_per_group = list({id(slot.owner.group): slot for slot in slots if not slot.owner.traced}.values())
-        self.traced = {slot.owner.traced for slot in slots if slot.owner.traced}
+        self._has_traced = any(slot.owner.traced for slot in slots)
         self._groups = [slot.owner.group for slot in self._one_per_group]
         self._seen: list[Group] | None = None
         self._plain: dict[int, Group] = {}
@@ -48,7 +48,7 @@ class Schedule:
         # A tensor or a list can change in place, which a comparison with its copy would miss.
         self._seen = None if any(map(_can_change_in_place, self._groups)) else list(map(dict, self._groups))
         follows = (slot.rule.follows_step(self.group_of(slot)) for slot in self._one_per_group)
-        self.follows_step = bool(self.traced) or any(follows)
+        self.follows_step = self._has_traced or any(follows)
         return all(slot.owner.rule(slot.parameter) == slot.rule for slot in self._one_per_group)
 
     def group_of(self, slot: Slot) -> Group:

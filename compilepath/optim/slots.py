@@ -12,9 +12,10 @@ from compilepath._compat import modules
 from compilepath._compat.tripwire import memory_of
 from compilepath.errors import OptimizerStateError
 from compilepath.guard import Guard
+from compilepath.optim.own_step import OwnStep
 from compilepath.optim.rules import RULES, Group, Rule
 from compilepath.optim.symbolic import Untraceable
-from compilepath.optim.traced import TracedStep
+from compilepath.optim.traced import Delegates, TracedStep
 
 # Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
 CONTAINERS: dict[type, Callable[[Any], list[Optimizer]]] = {}
@@ -37,7 +38,7 @@ class Owner:
     optimizer: Optimizer
     group: Group
     in_backward: bool
-    traced: TracedStep | None = None  # for an optimizer that has no rule of ours
+    traced: TracedStep | OwnStep | None = None  # for an optimizer that has no rule of ours
 
     def rule(self, parameter: Tensor) -> Rule | None:
         if self.traced is not None:
@@ -92,15 +93,22 @@ def read_owners(
         if trained is None or is_wrapper or not isinstance(optimizer, Optimizer):
             _require_rule(optimizer)
         elif type(optimizer) not in RULES:
-            try:
-                traced = TracedStep(optimizer, trained)
-            except Untraceable as cause:
-                raise NeedsEager(f"the step of {type(optimizer).__name__} cannot be traced: {cause}") from None
+            traced = _traced(optimizer, trained)
         for group in _groups(optimizer, guard):
             for parameter in guard.members(guard.item(group, "params")):
                 if id(parameter) in owners:
                     raise NeedsEager("a parameter belongs to two optimizers or groups")
                 owners[id(parameter)] = Owner(optimizer, group, in_backward=False, traced=traced)
+
+
+def _traced(optimizer: Optimizer, trained: Collection[int]) -> TracedStep | OwnStep:
+    try:
+        return TracedStep(optimizer, trained)
+    except Untraceable as cause:
+        reason = f"the step of {type(optimizer).__name__} cannot be traced: {cause}"
+        if isinstance(cause, Delegates):
+            raise NeedsEager(reason) from None
+        return OwnStep(optimizer, trained, reason)
 
 
 def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:
@@ -175,6 +183,8 @@ def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard, may_res
     name = type(owner.optimizer).__name__
     if type(parameter) not in (Tensor, torch.nn.Parameter, *VIEWS) or not parameter.is_floating_point():
         raise NeedsEager(f"a parameter is a {type(parameter).__name__} of {parameter.dtype}")
+    if isinstance(owner.traced, OwnStep):
+        return Slot(parameter, owner, rule, owner.traced.new_state(parameter), fresh=False)
     if not rule.state_names:
         return Slot(parameter, owner, rule, {}, fresh=False)
     state = guard.item(guard.item(vars(owner.optimizer), "state"), parameter)

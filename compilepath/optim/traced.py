@@ -26,6 +26,10 @@ _changes: "WeakKeyDictionary[Optimizer, int]" = WeakKeyDictionary()
 _SWAPPED = ("state", "param_groups", "params")
 
 
+class Delegates(Untraceable):
+    """Other code does the optimizer's work, and may need autograd's own backward pass."""
+
+
 @dataclass(frozen=True)
 class TracedRule(Rule):
     """Values are numbered: the parameter, the gradient, the state, then the result of each instruction."""
@@ -70,8 +74,11 @@ class TracedStep:
         self._optimizer, self._trained = optimizer, trained
         holders = (vars(optimizer), *optimizer.param_groups)
         held = [value for holder in holders for key, value in holder.items() if key not in _SWAPPED]
-        if any(not isinstance(each, Tensor) or each.dim() for each in batches.find(held, (Optimizer, nn.Module), 2)):
-            raise Untraceable("it holds tensors outside its state, a module or another optimizer")
+        found = batches.find(held, (Optimizer, nn.Module), 2)
+        if not all(isinstance(each, Tensor) for each in found):
+            raise Delegates("it holds a module or another optimizer")
+        if any(each.dim() for each in found):
+            raise Untraceable("it holds tensors outside its state")
         if _changes.get(optimizer, 0) > _MAX_CHANGES:
             raise Untraceable("its formula keeps changing")
         self.rules = self._trace()
@@ -117,7 +124,7 @@ class TracedStep:
             elif rule.instructions or rule.results != (0, *range(2, 2 + len(rule.names))):
                 raise Untraceable("it steps parameters that have no gradient")
         if rules and not any(rule.instructions for rule in rules.values()):
-            raise Untraceable("its step leaves the parameters to other code")
+            raise Delegates("its step leaves the parameters to other code")
         return rules
 
     def _new_twin(self) -> Any:

@@ -15,7 +15,7 @@ from compilepath.compiler.nodes import arguments_of
 from compilepath.compiler.routes import Cause, Hooks, Refusal, refusal_for, refuse
 from compilepath.compiler.step import compile_with_updates
 from compilepath.embedding import error_flags
-from compilepath.errors import InvalidBatchError, warn_slow
+from compilepath.errors import InvalidBatchError, log, warn_slow
 from compilepath.guard import Guard
 from compilepath.kernels.library import owner_of
 from compilepath.optim.planner import Stage, UpdatePlan, accesses_in_graph, plain_tables
@@ -47,6 +47,8 @@ class Program:
         if any(grad.meta["val"].layout != torch.strided for grad in gradients.grads.values()):
             refuse(Refusal(Cause.NEEDS_EAGER, "a parameter has a sparse gradient", Guard()))
         self._log_dense_gradients([inputs[position] for position, indexed in gradients.trainable.items() if indexed])
+        for reason in updater.plan.steps_after:
+            log.warning("compilepath: an optimizer runs its own code after the graph, because %s.", reason)
 
         average = functools.partial(training.sharded.average, updater.dense_parameters) if training.sharded else None
         step = compile_with_updates(

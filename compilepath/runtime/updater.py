@@ -47,7 +47,7 @@ class Updater:
         )
         schedules = (self._dense_immediate, self._dense_deferred, self._immediate.schedule, self._deferred.schedule)
         self._schedules = [schedule for schedule in schedules if schedule.slots]
-        self._traced = set().union(*(schedule.traced for schedule in schedules))
+        self._traced = list(dict.fromkeys(each.traced for each in plan.owners.values() if each.traced))
         self._stepped = [slot.parameter for slot in (*self._dense_deferred.slots, *self._deferred.slots)]
         accumulates = training.accumulation.steps > 1
         # Then the host must know at once whether the batch was valid.
@@ -152,12 +152,12 @@ class Updater:
         parts: list[rows.RowUpdater | Schedule] = [self._immediate, self._dense_immediate]
         if accumulation.is_last and not overflowed:
             parts += [self._deferred, self._dense_deferred]
-            for traced in self._traced:
-                traced.commit()
         for part in parts:
             if part.slots:
                 part.commit(by)
         if accumulation.is_last and not overflowed and by > 0:
+            for traced in self._traced:
+                traced.commit()
             self.plan.wrappers.finish_step(accumulation.grad_norm)
         if accumulation.steps > 1:
             accumulation.advance(self._stepped)

@@ -127,12 +127,53 @@ class Alternating(Custom):
         parameter -= 0.01 * (parameter.grad if state["step"] % 2 else parameter.grad * parameter)
 
 
-@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+class Remembering(Custom):
+    def update(self, parameter, state, group, place):
+        parameter -= 0.01 * parameter.grad / (1 + state.get("last", parameter).norm())
+        state["last"] = parameter.grad
+
+
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [(Normalised, "it calls norm"), (Averaged, "outside its state"), (Alternating, "keeps changing")],
+    [
+        (Normalised, "it calls norm"),
+        (Remembering, "it calls norm"),
+        (Averaged, "outside its state"),
+        (Alternating, "keeps changing"),
+        (optim.Adafactor, "Adafactor"),
+    ],
 )
-def test_others_run_as_written_and_say_why(kind, reason, without_inductor):
-    pair = Pair(optimize=lambda model: kind(model.parameters()))
-    (message,) = slow_warnings(lambda: pair.train(batches(9)))
-    assert reason in message
+def test_others_step_after_the_graph_and_the_log_says_why(kind, reason, without_inductor, caplog):
+    Pair(optimize=lambda model: kind(model.parameters())).train(batches(9))
+    assert reason in caplog.text and "runs its own code after the graph" in caplog.text
+
+
+def test_muon_steps_on_clipped_sums_beside_tables_that_go_by_row(monkeypatch):
+    def optimize(model):
+        matrices = [each for each in model.head.parameters() if each.dim() == 2]
+        others = [each for each in model.parameters() if all(each is not matrix for matrix in matrices)]
+        return [optim.Muon(matrices), optim.Adagrad(others, lr=0.1, eps=1e-3)]
+
+    monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
+    pair = Pair(optimize=optimize, close={"rtol": 1e-2, "atol": 1e-4}, max_grad_norm=0.3, accumulation_steps=2)
+    for number in range(6):
+        pair.step(batch(number))
+        eager_window_step(pair, number, 2, 0.3)
+    pair.check()
+    assert graphs_compiled() == 1
+
+
+class Delegating(optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = optim.SGD(parameters, lr=0.1)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self, closure=None):
+        self.inner.step()
+
+
+@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+def test_one_that_holds_another_takes_the_slow_route(without_inductor):
+    pair = Pair(optimize=lambda model: Delegating(model.parameters()))
+    (message,) = slow_warnings(lambda: pair.train(batches(3)))
+    assert "holds a module or another optimizer" in message

@@ -33,6 +33,7 @@ from harness import (
 )
 from support import CLOSE, ROWS, graphs_compiled
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, optim
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
@@ -323,7 +324,9 @@ def ranks_may_take_different_routes():
 def other_optimizers_take_the_slow_route_and_stock_still_works():
     pair = pair_of(small_specs(), "stock", optimize=lambda model: torch.optim.Adafactor(dense_parameters(model)))
     pair.train(steps(2)).use("step")
-    with pytest.warns(SlowPathWarning, match="Adafactor"):
+    pair.train(steps())
+    pair.optimizer.register_step_post_hook(lambda *_: None)
+    with pytest.warns(SlowPathWarning, match="step hook"):
         pair.train(steps())
     pair.use("stock").train(steps())
 
@@ -401,13 +404,41 @@ def plain_data_parallel_models_average_their_tables():
         ours, eager = wrap(pair.model), parallel(pair.reference)
         step = compilepath.compile_step(ours, pair.optimizer) if route == "step" else None
         with warnings.catch_warnings(), torch.profiler.profile() as profile:
-            warnings.simplefilter("ignore" if step else "error", SlowPathWarning)
+            warnings.simplefilter("error", SlowPathWarning)
             for number in range(3):
                 each = support.batch(2 * number + dist.get_rank())
                 output = step(each) if step else support.loop_step(ours, pair.optimizer, each)
                 torch.testing.assert_close(output, support.loop_step(eager, pair.reference_optimizer, each), **CLOSE)
         pair.check()
         assert any(event.name == "compilepath::pool" for event in profile.events()), route
+
+
+def a_step_under_plain_data_parallel_is_one_graph():
+    def build():
+        return support.Ranker(head=nn.Sequential(nn.Linear(27, 4), nn.BatchNorm1d(4), nn.Linear(4, 1, bias=False)))
+
+    def batch(number):
+        return support.batch(2 * number + dist.get_rank())
+
+    pair = support.Pair(build, lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5))
+    ours, eager = (nn.parallel.DistributedDataParallel(each) for each in (pair.model, pair.reference))
+    compiled = compilepath.compile_step(ours, pair.optimizer, loss_fn=lambda model, each: model(each))
+
+    def follow(step, numbers):
+        for each in map(batch, numbers):
+            torch.testing.assert_close(step(each), support.loop_step(eager, pair.reference_optimizer, each), **CLOSE)
+        pair.check()
+
+    before = graphs_compiled()
+    follow(compiled, range(3))
+    follow(lambda each: support.loop_step(ours, pair.optimizer, each), range(3, 5))  # the wrapper still averages
+    follow(compiled, range(5, 7))
+    assert graphs_compiled() == before + 1
+
+    for each in (ours, eager):
+        each.register_comm_hook(None, fp16_compress_hook)
+    with pytest.warns(SlowPathWarning, match="must serve a communication hook"):
+        follow(compiled, range(7, 9))
 
 
 @interpreted
