@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -22,10 +21,6 @@ from compilepath.optim.backward import TrainedLookup
 
 WIDEST = 1 << 16  # kernels keep several rows on a thread's stack
 _PLAIN_OPTIONS = {"max_norm": None, "padding_idx": None, "scale_grad_by_freq": False}
-_OPTIONS: dict[type[nn.Module], Any] = {
-    nn.Embedding: attrgetter(*_PLAIN_OPTIONS, "sparse"),
-    nn.EmbeddingBag: attrgetter(*_PLAIN_OPTIONS, "sparse", "mode"),
-}
 
 
 class Unfusable(Exception):
@@ -133,7 +128,8 @@ def _read_table(name: str, table: nn.Module, expected: type[nn.Module], guard: G
         raise Unfusable(f"table {name!r} is not a plain {expected.__name__}")
     if any([guard.size(hooks) for hooks in hooks_of(table)]):  # noqa: C419
         raise Unfusable(f"table {name!r} has a module hook")
-    guard.value(_OPTIONS[expected], table)
+    for option in (*_PLAIN_OPTIONS, "sparse", "mode"):
+        guard.item(vars(table), option)
     for option, plain in _PLAIN_OPTIONS.items():
         if getattr(table, option) != plain:
             raise Unfusable(f"table {name!r} sets {option}")

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from compilepath._compat import modules
-from compilepath._compat.tripwire import memory_of
 from compilepath.errors import OptimizerStateError
 from compilepath.guard import Guard
 from compilepath.optim.own_step import OwnStep
@@ -197,10 +196,7 @@ def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard, may_res
         tensor = guard.item(state, key) if index else state[key]
         if tensor is None or tensor.layout != torch.strided:
             raise NeedsEager(f"{name} holds no dense {key!r} for a parameter")
-        if may_rest:
-            guard.value(memory_of, tensor)
-        else:
-            guard.memory(tensor)
+        guard.memory(tensor, uses_it=not may_rest)
         found, needed = (tensor.device, tuple(tensor.shape)), (parameter.device, rule.state_shape(parameter))
         if found != needed:
             raise OptimizerStateError(
