@@ -26,7 +26,8 @@ class IdsAllToAll:
     ) -> None:
         self._ranks, self._collections, self._outgoing, self._error = ranks, collections, outgoing, error
         status = _VALID if error is None else _LAYOUT_CHANGED if isinstance(error, LayoutChanged) else _INVALID
-        self._statuses = [status] if ranks.size == 1 else []
+        self._statuses = [status] if ranks.everyone.size == 1 else []
+        self._job_statuses = ranks.job and _JobStatuses(ranks.job, status)
         self._work: Any = None
         self._sent: Any = None
         self._received: Any = None
@@ -47,9 +48,13 @@ class IdsAllToAll:
         """Waits for the counts and sends the ids, if that has not been done."""
         if self._statuses:
             return
+        if self._job_statuses:
+            self._statuses = self._job_statuses.wait()
+        if self._ranks.size == 1:
+            return
         self._work.wait()
         header, self._work = self._received.cpu().numpy(), None
-        self._statuses = header[:, 0, 0].tolist()
+        self._statuses = self._statuses or header[:, 0, 0].tolist()
         if any(self._statuses) or self._columns[-1] == 1:
             return
         ranks, words = self._ranks, []
@@ -94,13 +99,25 @@ class IdsAllToAll:
     def _error_of_any_rank(self) -> Exception:
         """A rank that has an error raises its own, and the others say whose it was."""
         error = self._error
-        texts = self._ranks.gather(None if error is None else str(error) or type(error).__name__)
+        texts = self._ranks.everyone.gather(None if error is None else str(error) or type(error).__name__)
         rank = next(rank for rank, text in enumerate(texts) if text is not None)
         return InvalidBatchError(f"on rank {rank}, {texts[rank]}") if error is None else error
 
     def tensors(self) -> tuple[Any, ...]:
         """Holds those made so far that `finish` or the graph will read."""
         return self._outgoing, self._sent, self._received
+
+
+class _JobStatuses:
+    """Other sharding groups average their dense gradients with this one, so a bad batch must stop them too."""
+
+    def __init__(self, job: Ranks, status: int) -> None:
+        self._statuses = upload(status * (np.arange(job.size) == job.own), job.device)
+        self._work: Any = dist.all_reduce(self._statuses, group=job.group, async_op=True)
+
+    def wait(self) -> list[int]:
+        self._work.wait()
+        return self._statuses.tolist()
 
 
 def _words_for(input_dist: InputDist, counts: np.ndarray) -> np.ndarray:

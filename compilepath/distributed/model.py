@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
+from torchrec.distributed.types import Awaitable, ShardedModule
 
 from compilepath import batches, frontend
 from compilepath._compat import distributed
 from compilepath._compat.patches import swapped
-from compilepath._compat.torchrec_sharded import env_of, lookups_of, rewrap, wrapped_by
+from compilepath._compat.torchrec_sharded import lookups_of, rewrap, wrapped_by
 from compilepath.distributed import data_parallel, fully_sharded, streams
 from compilepath.distributed.collection import CollectionsByKernels, ShardedCollection
 from compilepath.distributed.finder import TAKE_SIZES, FoundInputs, find_inputs, modules_outside
@@ -35,14 +35,12 @@ class Sharded:
         if len(wrappers) > 1:
             raise NotImplementedError("the model holds several DistributedModelParallel modules; compile each alone")
         self.module, self._wrapper, self._kernels = model, wrappers[0], kernels
-        env = env_of(self._wrapper)
-        if type(env) is not ShardingEnv:
-            raise NotImplementedError(f"{type(self._wrapper).__name__} over a {type(env).__name__} is not supported")
         if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
             raise NotImplementedError(
                 "FullyShardedDataParallel is not supported; shard the dense part with fully_shard"
             )
-        self.ranks, self._replays = ranks_of(self._wrapper, self._wrapper.device), replays
+        self.sharding_group = ranks_of(self._wrapper, self._wrapper.device)
+        self.ranks, self._replays = self.sharding_group.everyone, replays
         self.stream, self._copier = streams.SideStream(self.ranks.device), streams.Copier(self.ranks.device)
         frontend.install()
         self._wrapped: Any = None
@@ -74,7 +72,7 @@ class Sharded:
         for (module, collection), obstacles in zip(self._collections.items(), zip(*everyones)):
             collection.name = f"sharded module {named[module]!r}"
             collection.obstacle = next(filter(None, obstacles), "")
-            if not collection.obstacle and collection.placement.ranks.group is not self.ranks.group:
+            if not collection.obstacle and collection.placement.ranks.group is not self.sharding_group.group:
                 collection.obstacle = "it has a process group of its own"
             if collection.obstacle:
                 collection.explained, self._stock[module] = True, _waiting(module.forward)

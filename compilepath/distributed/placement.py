@@ -10,7 +10,7 @@ from fbgemm_gpu.quantize_comm import QuantizedCommCodec
 from torchrec import PoolingType
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
-from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs, ShardingEnv
+from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs, ShardingEnv, ShardingEnv2D
 
 from compilepath._compat import torchrec_sharded
 from compilepath.distributed import wrappers
@@ -26,8 +26,12 @@ _WIRE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloa
 
 
 def ranks_of(module: Any, device: Any) -> Ranks:
-    env = torchrec_sharded.env_of(module)
-    return Ranks(env.process_group, env.world_size, env.rank, torch.empty(0, device=device).device)
+    """Those that share one copy of its tables."""
+    env, device = torchrec_sharded.env_of(module), torch.empty(0, device=device).device
+    if not isinstance(env, ShardingEnv2D):
+        return Ranks(env.process_group, env.world_size, env.rank, device)
+    job = Ranks(env.process_group, env.global_world_size, env.global_rank, device)
+    return Ranks(env.sharding_pg, env.world_size, env.rank, device, job)
 
 
 class FeatureShard(NamedTuple):
@@ -167,8 +171,11 @@ def _require_plain(module: Any) -> None:
     for name, sharding in module.module_sharding_plan.items():
         if sharding.sharding_type not in (*_WHOLE_ROWS, *_SPLIT_ROWS, _DATA_PARALLEL):
             raise Unfusable(f"table {name!r} has the sharding type {sharding.sharding_type}")
-    if (env := type(torchrec_sharded.env_of(module))) is not ShardingEnv:
-        raise Unfusable(f"it is sharded over a {env.__name__}")
+    env = torchrec_sharded.env_of(module)
+    if type(env) not in (ShardingEnv, ShardingEnv2D):
+        raise Unfusable(f"it is sharded over a {type(env).__name__}")
+    if isinstance(env, ShardingEnv2D) and env.sharding_strategy.name == "FULLY_SHARDED":
+        raise Unfusable("its replicas share out their tables between the passes (FULLY_SHARDED)")
     if getattr(module, "post_lookup_tracker_fn", None) or getattr(module, "post_odist_tracker_fn", None):
         raise Unfusable("a model tracker follows its lookups")
 

@@ -11,6 +11,11 @@ class Ranks(NamedTuple):
     size: int
     own: int
     device: torch.device
+    job: "Ranks | None" = None  # under 2D sharding: all ranks, of which these hold one copy of the tables
+
+    @property
+    def everyone(self) -> "Ranks":
+        return self.job or self
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value. It waits for them all."""

@@ -65,7 +65,7 @@ class SparseDataDist:
                         check(source.follow(call))
         except Exception as failure:  # it reaches the caller in this batch's turn, and the other ranks hear of it
             error = failure
-        self._all_to_all = IdsAllToAll(model.ranks, [site.collection for site in self._sites], outgoing, error)
+        self._all_to_all = IdsAllToAll(model.sharding_group, [site.collection for site in self._sites], outgoing, error)
 
     def advance(self) -> None:
         with self._model.stream.current(), self._talking():

@@ -10,6 +10,7 @@ import pytest
 # With their numbers of ranks, in the order they run.
 CASES = {
     "tables_on_two_hosts_match_stock": 4,
+    "groups_that_each_hold_all_tables_match_stock": 4,
     "weights_uneven_shards_accumulation_and_clipping": 3,
     "one_graph_serves_every_placement_and_batch": 2,
     "the_pipeline_trains_each_batch_once": 2,
@@ -30,6 +31,7 @@ CASES = {
     "inductor_rounds_as_stock_and_overlaps_the_reduction": 2,
     "position_weights_train_beside_their_shards": 2,
     "managed_collision_evicts_as_stock": 2,
+    "managed_collision_checkpoints_move_both_ways": 2,
     "an_eviction_for_a_bad_batch_is_taken_back": 1,
     "explain_and_the_assertions_leave_a_sharded_model_as_it_was": 2,
     "checkpoints_move_between_stock_and_compiled_runs": 2,

@@ -361,15 +361,16 @@ def fbgemms_optimizers_and_schedules_match_stock():
         "rows": Spec("d", ROW_WISE, optimizer=(optim.Adagrad, adam[1])),
         "split": Spec("a", columns(0, 1), 16, optimizer=ROW_ADAGRAD),
     }
-    ours, stock = job(specs), job(specs)
-    step, before = compilepath.compile_step(*ours), graphs_compiled()
-    for number in range(4):
-        expected = support.loop_step(*stock, batch(number, samples=5))
-        torch.testing.assert_close(step(batch(number, samples=5)), expected, **CLOSE)
-        for group in (*ours[1].param_groups, *stock[1].param_groups):
-            group["lr"] *= 0.7
-    assert_same_shards(ours, stock)
-    assert graphs_compiled() == before + 1
+    for kernels in ("auto", "fbgemm"):
+        ours, stock = job(specs), job(specs)
+        step, before = compilepath.compile_step(*ours, kernels=kernels), graphs_compiled()
+        for number in range(4):
+            expected = support.loop_step(*stock, batch(number, samples=5))
+            torch.testing.assert_close(step(batch(number, samples=5)), expected, **CLOSE)
+            for group in (*ours[1].param_groups, *stock[1].param_groups):
+                group["lr"] *= 0.7
+        assert_same_shards(ours, stock)
+        assert graphs_compiled() == before + 1
 
 
 @interpreted

@@ -17,6 +17,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.types import ShardingPlan
 from without_inductor import UNDER_INDUCTOR, interpret
 
@@ -24,7 +25,7 @@ import compilepath
 from compilepath._compat import compiler
 
 CLOSE = {**support.CLOSE, "check_device": False}
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 KEYS = ["a", "b", "c", "d"]
 
 
@@ -105,8 +106,38 @@ def expanded(each):
     return each._replace(features=KeyedJaggedTensor(keys, torch.cat([features.values()[:0], *chosen]), lengths=lengths))
 
 
-def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
-    """`plans` has the specs of each collection, by its attribute."""
+class _OnCpu(DistributedModelParallel):
+    def __init__(self, module, env, _, plan, *others):
+        specs = (table.sharding_spec for tables in plan.plan.values() for table in tables.values())
+        for each in (each for spec in specs if spec for each in spec.shards):
+            each.placement = dist._remote_device(f"rank:{each.placement.rank()}/cpu")
+        super().__init__(module, env, CPU, plan, *others)
+
+
+class _CollectionOnCpu(DMPCollection, _OnCpu):
+    """Stock insists on CUDA, but only its average needs more than gloo."""
+
+    def __init__(self, module, _, *others, **options):
+        super().__init__(module, GPU, *others, **options)
+
+    def _create_process_groups(self, **options):
+        self._device = CPU
+        return super()._create_process_groups(**options)
+
+
+def _in_groups(model, device, plan, sharders, group_size):
+    def average(tensors):
+        for each in tensors:
+            dist.all_reduce(each, group=sharded.device_mesh.get_group("replicate"))
+            each /= dist.get_world_size() // group_size
+
+    kind, sizes = _CollectionOnCpu if device == CPU else DMPCollection, (dist.get_world_size(), group_size)
+    sharded = kind(model, device, plan, *sizes, dist.group.WORLD, sharders=sharders, custom_all_reduce=average)
+    return sharded
+
+
+def shard(model, plans, device=CPU, init_data_parallel=True, group_size=None, **sharder_options):
+    """`plans` has the specs of each collection, by its attribute. With a `group_size`, each group holds all tables."""
     of_bags, of_sequences = (
         EmbeddingBagCollectionSharder(**sharder_options),
         EmbeddingCollectionSharder(**sharder_options),
@@ -118,7 +149,8 @@ def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
         ManagedCollisionEmbeddingBagCollectionSharder(of_bags),
         ManagedCollisionEmbeddingCollectionSharder(of_sequences),
     ]
-    whole, ranks, plan = {name: value.clone() for name, value in model.state_dict().items()}, dist.get_world_size(), {}
+    whole = {name: value.clone() for name, value in model.state_dict().items()}
+    ranks, plan = group_size or dist.get_world_size(), {}
     for path, specs in plans.items():
         collection = getattr(model, path)
         _attach_optimizers(collection, specs)
@@ -128,9 +160,12 @@ def shard(model, plans, device=CPU, init_data_parallel=True, **sharder_options):
         plan[path] = sharding_plan.construct_module_sharding_plan(
             collection, places, sharder, per_host, ranks, device.type
         )
-    sharded = DistributedModelParallel(
-        model, device=device, plan=ShardingPlan(plan), sharders=sharders, init_data_parallel=init_data_parallel
-    )
+    if group_size:
+        sharded = _in_groups(model, device, ShardingPlan(plan), sharders, group_size)
+    else:
+        sharded = DistributedModelParallel(
+            model, device=device, plan=ShardingPlan(plan), sharders=sharders, init_data_parallel=init_data_parallel
+        )
     for name, value in sharded.state_dict().items():
         for part, where in () if "_managed_collision" in name else local_parts(value):
             part.copy_(whole[name][where])
@@ -146,13 +181,14 @@ def _attach_optimizers(collection, specs):
 
 def local_parts(value):
     if hasattr(value, "to_local"):
-        return [(value.to_local(), None)]
-    if not hasattr(value, "local_shards"):
+        if not hasattr(value := value.to_local(), "local_shards"):
+            return [(value, None)]
+        shards = zip(value.local_shards(), value.local_offsets())
+    elif hasattr(value, "local_shards"):
+        shards = ((each.tensor, each.metadata.shard_offsets) for each in value.local_shards())
+    else:
         return [(value, ...)]
-    return [
-        (each.tensor, tuple(slice(a, a + n) for a, n in zip(each.metadata.shard_offsets, each.metadata.shard_sizes)))
-        for each in value.local_shards()
-    ]
+    return [(part, tuple(slice(a, a + n) for a, n in zip(offsets, part.shape))) for part, offsets in shards]
 
 
 def dense_parameters(model):

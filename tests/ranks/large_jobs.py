@@ -4,11 +4,13 @@ import os
 import warnings
 from unittest import mock
 
+import cases
 import harness
 import pytest
 import support
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 from cases import ROW_ADAGRAD, Sequences, assert_same_shards, job, set_id, small_specs, spoiled
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
 from harness import (
@@ -222,6 +224,27 @@ def tables_on_two_hosts_match_stock():
     Pair(lambda: Ranker(specs), {"tables": specs}).train([*steps(2), *steps(2, variable=True), *steps(1, longest=0)])
 
 
+@interpreted
+def groups_that_each_hold_all_tables_match_stock():
+    """Each group trains its own copy until `sync`. A bad batch stops the other group too."""
+    whole = {"first": Spec("ab", on(0), optimizer=ROW_ADAGRAD), "replica": Spec("d", REPLICATED)}
+    split = {"rows": Spec("c", ROW_WISE, optimizer=ROW_ADAGRAD), "columns": Spec("a", columns(0, 1), 16)}
+    for route, group_size, specs in [("step", 2, whole | split), ("pipeline", 1, whole), ("wrapper", 2, whole)]:
+        ours, stock = (job(specs, group_size=group_size) for _ in range(2))
+        step = stepper(route, *ours)
+        follow_stock(step, stock, range(2))
+        bad, before = batch(9), graphs_compiled()
+        bad.features.values()[0] = ROWS if dist.get_rank() == 3 else 0
+        with pytest.raises(InvalidBatchError, match="has id 40"):
+            step(bad)
+        assert_same_shards(ours, stock)
+        for model, _ in (ours, stock):
+            model.sync(include_optimizer_state=False)
+        follow_stock(step, stock, range(2, 4))
+        assert_same_shards(ours, stock)
+        assert graphs_compiled() == before
+
+
 class Positioned(Ranker):
     def __init__(self, specs, as_collection=False):
         super().__init__(specs, weighted=True)
@@ -334,6 +357,23 @@ def managed_collision_evicts_as_stock():
         follow(step, stock, range(4, 8))
         assert_same_shards(ours, stock)
         assert graphs_compiled() == before + (1 if route == "step" else 2)
+
+
+@interpreted
+def managed_collision_checkpoints_move_both_ways():
+    def move(source, target, name):
+        states = [{"model": model.state_dict(), **optimizer.state_dict()} for model, optimizer in (source, target)]
+        checkpoint.save(states[0], checkpoint_id=cases.FOLDER / name)
+        checkpoint.load(states[1], checkpoint_id=cases.FOLDER / name)
+        target[0].load_state_dict(states[1]["model"])
+
+    ours, stock, ours_resumed, stock_resumed = (job(_hashed_specs(), HashedBags, seed) for seed in (0, 0, 1, 2))
+    _follow_evictions(stepper("step", *ours), stock, range(5))
+    move(ours, stock_resumed, "remapped")
+    move(stock, ours_resumed, "remapped by stock")
+    assert_same_shards(ours_resumed, ours)
+    _follow_evictions(stepper("step", *ours_resumed), stock_resumed, range(5, 11))
+    assert_same_shards(ours_resumed, stock_resumed)
 
 
 class Labelled(HashedBags):
