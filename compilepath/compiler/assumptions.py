@@ -69,7 +69,7 @@ class _Sizes:
                 self._sources[first_expression(size)] = node, operator.methodcaller("size", dim)
         for node in graph.nodes:
             for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
-                self._sources[symbol] = node, lambda value, path=path: key_get(value, path)  # type: ignore[misc]
+                self._sources[symbol] = _source_of(node, path)
 
     def can_find(self, condition: Condition) -> bool:
         """Only from what comes out the same when it is computed twice: the batch, and nothing that is trained."""
@@ -108,6 +108,14 @@ class _Sizes:
                 blank = torch.empty((), dtype=torch.bool, device=example.device).expand(shape)
                 known[node] = getattr(interpreter, node.op)(node.target, (blank, *rest[0]), rest[1])
         return known[node]
+
+
+def _source_of(node: fx.Node, path: Any) -> tuple[fx.Node, Callable[[Any], int]]:
+    """Where to read the size that `node` introduces. Offsets give that of unpadded rows, whatever the rows hold."""
+    if operation_name(node.target) == "dense_to_jagged":
+        offsets: Any = node.args[1] if len(node.args) > 1 else node.kwargs["x_offsets"]
+        return offsets[-1], lambda value: int(value.max())
+    return node, lambda value: key_get(value, path)
 
 
 def _expression(size: Any) -> Any:
