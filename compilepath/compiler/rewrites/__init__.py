@@ -11,7 +11,7 @@ from compilepath.compiler.assumptions import checker_of_assumptions
 from compilepath.compiler.rewrites.attention import attend_jagged
 from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
 from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
-from compilepath.compiler.rewrites.dense import fuse_layers, fuse_pair_products
+from compilepath.compiler.rewrites.dense import fuse_gru_layers, fuse_layers, fuse_pair_products
 from compilepath.compiler.rewrites.indices import check_indices
 from compilepath.compiler.rewrites.nested import swap_in_parts
 from compilepath.compiler.rewrites.padding import look_up_padded
@@ -33,7 +33,7 @@ def _rewrites_for(settings: Settings) -> list[Callable[[fx.Graph], None]]:
         remove_unread_features,
         fill_in_outlines,
         *([tile_catalogue_losses] if settings.dense_kernels else []),
-        *([fuse_layers, fuse_pair_products] if has_dense_kernels else []),
+        *([fuse_layers, fuse_gru_layers, fuse_pair_products] if has_dense_kernels else []),
         guard_small_sizes,
         check_indices,
     ]

@@ -8,9 +8,11 @@ from torch import fx
 from torch.nn import functional
 
 from compilepath._compat.compiler import is_plain_fake, was_written
-from compilepath.compiler.nodes import calls_to
+from compilepath.compiler.nodes import arguments_of, calls_to
+from compilepath.dense.gru import gru_layer
 from compilepath.dense.launch import is_served, serves_weight
 from compilepath.dense.ops import layers, pair_products
+from compilepath.frontend.nn.recurrent import recurrent_layer
 
 _RELUS = (torch.relu, torch.relu_, functional.relu, "relu", "relu_")
 _PRODUCTS = (torch.bmm, torch.matmul, operator.matmul, "bmm", "matmul")
@@ -56,6 +58,14 @@ def _layer_at(node: fx.Node) -> _Layer | None:
 def _only_reader(node: fx.Node) -> fx.Node | None:
     """It must come next, too: then nothing is written, and no mode changes, between the two."""
     return node.next if list(node.users) == [node.next] else None
+
+
+def fuse_gru_layers(graph: fx.Graph) -> None:
+    for node in calls_to(graph, recurrent_layer):
+        layer = arguments_of(node)
+        weights = (each.shape for each in map(_example, layer["given"]) if each.dim() == 2)
+        if layer["mode"] == "GRU" and _are_served(*layer["given"]) and all(map(serves_weight, weights)):
+            _become(node, gru_layer, layer["given"], layer["bias"])
 
 
 def fuse_pair_products(graph: fx.Graph) -> None:

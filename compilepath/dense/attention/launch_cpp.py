@@ -15,7 +15,7 @@ from compilepath.dense.attention.program import read
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import run
 
-_TEMPLATES = [Path(__file__).with_name(name) for name in ("functions.h", "attention.cpp")]
+_TEMPLATES = [Path(__file__).parent / name for name in ("../functions.h", "tile.h", "attention.cpp")]
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def _forward(original: Callable[..., Any], module: Any, input: Any, hx: Any = No
         weights = [getattr(module, f"{name}_l{layer}{end}") for end in ("", "_reverse")[:directions] for name in names]
         given = [steps] + [each[layer * directions : (layer + 1) * directions] for each in states] + weights
         trains = torch.is_grad_enabled() and any([each.requires_grad for each in given])  # noqa: C419
-        _, steps, *last = _layer(given, module.mode, module.bias, trains)
+        _, steps, *last = recurrent_layer(given, module.mode, module.bias, trains)
         last_states.append(last)
     ends = tuple(torch.cat(each) for each in zip(*last_states))
     return steps.transpose(0, 1) if module.batch_first else steps, ends if is_lstm else ends[0]
@@ -93,7 +93,7 @@ def _run_backward(carrier: Tensor, given: list[Tensor], grads: list[Tensor], mod
     return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may share one
 
 
-_layer = define(
+recurrent_layer = define(
     "recurrent_layer(Tensor[] given, str mode, bool bias, bool trains) -> Tensor[]", _run_layer, _fake_layer
 )
 _layer_backward = define(
@@ -113,4 +113,4 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return _layer_backward(carrier, given, grads[1:], ctx.mode, ctx.bias), None, None, None
 
 
-torch.library.register_autograd(_layer, _backward, setup_context=_save)
+torch.library.register_autograd(recurrent_layer, _backward, setup_context=_save)
