@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -121,14 +122,13 @@ def recbole(name: str) -> Case:
     from scipy.sparse import dok_matrix
 
     with open(os.path.join(library.__path__[0], "properties", "model", f"{name}.yaml")) as file:
-        config = {
-            key: float(value) if value in ("1e-05", "1e-12") else value for key, value in yaml.safe_load(file).items()
-        }
+        config = yaml.safe_load(re.sub(r"\b(\d)e-", r"\1.0e-", file.read()))  # to YAML, 1e-5 is text
     config |= {"USER_ID_FIELD": "user_id", "ITEM_ID_FIELD": "item_id", "NEG_PREFIX": "neg_", "LABEL_FIELD": "label"}
     config |= {"LIST_SUFFIX": "_list", "ITEM_LIST_LENGTH_FIELD": "length", "MAX_ITEM_LIST_LENGTH": HISTORY}
     config |= {"device": "cpu", "require_pow": False, "loss_type": "BPR"}
     with mock.patch.object(dok_matrix, "_update", lambda self, data: self._dict.update(data), create=True):
         model = get_model(name)(config, data := _RecBoleData())  # LightGCN needs that method of older SciPy
+    torch.autograd.set_detect_anomaly(False)  # its import turns that on, which would slow eager down
 
     def batch(size: int) -> tuple[Any, ...]:
         fields = {"user_id": ids(data.num("user_id"), size), "label": labels(size)}

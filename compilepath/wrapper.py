@@ -12,7 +12,7 @@ from torch import nn
 from compilepath import distributed
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.settings import Settings
-from compilepath.frontend.nn.methods import computes_on_batch, own_methods
+from compilepath.frontend.nn.methods import gains_by_compiling, own_methods
 from compilepath.optim.lazy_gradient import watch_optimizers
 from compilepath.runtime.forward import ForwardBackend
 
@@ -172,7 +172,7 @@ def _twin_class(base: Any) -> type:
             model = eager_module(self)
             if model is self or torch.compiler.is_compiling():
                 return function(model, *args, **kwargs)
-            if not computes_on_batch(model, function, (args, kwargs)):
+            if not gains_by_compiling(model, function, (args, kwargs)):
                 return function(self, *args, **kwargs)
             return self._compilepath_methods.method(name)(*args, **kwargs)
 

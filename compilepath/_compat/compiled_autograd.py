@@ -76,7 +76,8 @@ def capture(loss: Tensor, seed: Tensor, leaves: Sequence[Tensor]) -> Captured:
     state = getattr(loss.grad_fn, _HOOKS_OF_FORWARD, None)
     token = _is_capturing.set(True)
     try:
-        torch.autograd.grad(loss, leaves, seed, retain_graph=True, allow_unused=True)
+        with torch.autograd.set_detect_anomaly(False):  # there are no values to check
+            torch.autograd.grad(loss, leaves, seed, retain_graph=True, allow_unused=True)
     finally:
         _is_capturing.reset(token)
     if state is not None and getattr(loss.grad_fn, _HOOKS_OF_FORWARD) is None:

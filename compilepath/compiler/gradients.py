@@ -85,7 +85,8 @@ def trace_gradients(forward: fx.GraphModule, inputs: Sequence[Any], loss_scale: 
         # On a GPU the engine would use a thread of its own, which has none of the tracer's settings.
         with compiler.autocast_off(), torch.autograd.set_multithreading_enabled(False):
             seed = torch.full_like(loss, loss_scale)
-            grads = torch.autograd.grad(loss, [arguments[index] for index in sources], seed, allow_unused=True)
+            with torch.autograd.set_detect_anomaly(False):  # there are no values to check
+                grads = torch.autograd.grad(loss, [arguments[index] for index in sources], seed, allow_unused=True)
         return [*(each.detach() if isinstance(each, Tensor) else each for each in outputs), *grads]
 
     graph = compiler.trace_to_aten(joint, fakes)

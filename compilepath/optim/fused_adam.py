@@ -1,16 +1,28 @@
-"""Has torch's fused kernel step what the user's Adam holds besides the tables that go by row.
+"""Has torch's fused kernel step what a compiled model's Adam holds besides the tables that go by row.
 
 On a CPU it keeps the same state as the default code, and passes over memory once where that takes seven passes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from compilepath.optim.rules import Group
 from compilepath.optim.slots import has_step_hooks
+
+_compiled = WeakIdKeyDictionary()
+
+
+def note_compiled(inputs: Iterable[object]) -> None:
+    """Takes a graph's inputs."""
+    _compiled.update((each, True) for each in inputs if isinstance(each, torch.nn.Parameter))
+
+
+def trains_compiled_model(optimizer: Optimizer) -> bool:
+    return any(parameter in _compiled for group in optimizer.param_groups for parameter in group["params"])
 
 
 def fuse_adam(optimizer: Optimizer, groups: Sequence[Group]) -> bool:

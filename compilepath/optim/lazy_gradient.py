@@ -21,10 +21,10 @@ from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows, slots
-from compilepath.optim.fused_adam import fuse_adam
+from compilepath.optim.fused_adam import fuse_adam, trains_compiled_model
 from compilepath.optim.planner import Access, RowPlan, Stage
 from compilepath.optim.rules import RULES
-from compilepath.optim.unscaling import divided, unscaled
+from compilepath.optim.unscaling import are_finite, divided, unscaled
 
 aten = torch.ops.aten
 
@@ -50,6 +50,19 @@ class _Contents:
                 else:
                     self.dense = torch.zeros_like(self.like)
         return self.dense
+
+    def can_be_added_to(self, total: Any) -> bool:
+        is_plain = type(total) is Tensor and total.layout == torch.strided
+        return is_plain and total.dtype == torch.float32 and _still_fits(total, self.like)
+
+    def add_to(self, total: Tensor) -> Tensor:
+        if self.calls:
+            rows.add_gradients({self.key: total}, self.called, self.calls)
+        return total
+
+    def is_finite(self) -> bool:
+        """False if that is not sure."""
+        return self.like.dtype == torch.float32 and are_finite(self.calls)
 
     def norm(self) -> Tensor:
         if not self.calls:
@@ -89,6 +102,12 @@ class LazyGradient(Tensor):
                     return _wrap(_Contents(first.key, first.like, *both))
                 first.called, first.calls = both
                 return args[0]
+        if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs:  # as when the loss also reads the table directly
+            total, held = reversed(args) if func is aten.add.Tensor and _is_untouched(args[0]) else args
+            if _is_untouched(held) and held.contents.can_be_added_to(total):
+                return held.contents.add_to(total if func is aten.add_.Tensor else total.clone())
+        if func is aten.isnan.default and _is_untouched(args[0]) and args[0].contents.is_finite():
+            return torch.zeros_like(args[0].contents.like, dtype=torch.bool)  # anomaly detection asks at every step
         if func is aten.linalg_vector_norm.default and _is_untouched(args[0]) and args[1:] in ((), (2,)) and not kwargs:
             return args[0].contents.norm()  # this and the next are `clip_grad_norm_`
         if func is aten.mul_.Tensor and _is_untouched(args[0]) and (calls := _scaled(args[0].contents.calls, args[1])):
@@ -257,7 +276,7 @@ def _plan_step(optimizer: Optimizer) -> Optimizer | None:
     lazy: list[tuple[Tensor, Any]] = [
         (p, p.grad) for group in optimizer.param_groups for p in group["params"] if type(p.grad) is LazyGradient
     ]
-    if not lazy:
+    if not lazy and not trains_compiled_model(optimizer):
         return None
     # `GradScaler` leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
     scale, overflowed = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", False)

@@ -161,10 +161,15 @@ def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], valid: Te
 def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
     """`tables` gives each one's shape and type, by the id of its parameter."""
     grads = [table.new_zeros(table.shape) for table in tables.values()]
-    targets = [Target(table, Action.SGD, grad) for table, grad in zip(tables, grads)]
-    ascend = transfers.constant(RowCoefficients(rate=-1.0) * len(tables), torch.float32, called[0].device)
-    called[0].kernels.merge(group_targets(called, targets), calls, UpdateArgs(ascend))
+    add_gradients(dict(zip(tables, grads)), called, calls)
     return grads
+
+
+def add_gradients(sums: Mapping[int, Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> None:
+    """`sums` has a contiguous tensor for each table, by the id of its parameter."""
+    targets = [Target(table, Action.SGD, total) for table, total in sums.items()]
+    ascend = transfers.constant(RowCoefficients(rate=-1.0) * len(sums), torch.float32, called[0].device)
+    called[0].kernels.merge(group_targets(called, targets), calls, UpdateArgs(ascend))
 
 
 def squared_norm(key: int, table: Tensor, called: Sequence[TableSet], calls: Sequence[Call]) -> Tensor:

@@ -14,6 +14,7 @@ from compilepath.compiler.settings import Settings
 from compilepath.embedding.undo import on_bad_batch
 from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.kernels.library import owner_if_handle, owner_of
+from compilepath.optim.fused_adam import note_compiled
 from compilepath.runtime.pending_checks import awaiting_checks
 
 
@@ -28,6 +29,7 @@ class ForwardBackend:
         return self.settings.kernels
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        note_compiled(inputs)
         shapes.keep_constant_sizes(graph, inputs)
         undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
         try:

@@ -11,7 +11,7 @@ from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.gradients import NoLoss
 from compilepath.compiler.routes import Cause, Refusal, Route
 from compilepath.embedding import undo
-from compilepath.errors import InvalidBatchError, already_warned, warn_slow
+from compilepath.errors import InvalidBatchError, already_warned, log, warn_slow
 from compilepath.runtime import slow_route
 from compilepath.runtime.forward import ForwardBackend
 from compilepath.runtime.graph_route import GraphRoute
@@ -23,6 +23,10 @@ _ROUTES = {Route.ONE_GRAPH: GraphRoute, Route.TWO_GRAPHS: TwoGraphRoute}
 _NO_LOSS = (
     "the step needs a loss: one number that requires a gradient, as the model's output or its first element. "
     "If the model returns something else, pass loss_fn."
+)
+_NO_ANOMALIES = (
+    "compilepath: anomaly detection is on, but cannot look for NaNs inside a compiled step. "
+    "To find one, train under torch.compiler.set_stance('force_eager')."
 )
 
 
@@ -99,6 +103,7 @@ class Trainer:
         for route in self._routes:
             outcome = route.train(args, kwargs)
             if not isinstance(outcome, Refusal):
+                self._explain_anomaly_mode()
                 return outcome
             if outcome.cause is Cause.NEEDS_EAGER:
                 break
@@ -115,6 +120,11 @@ class Trainer:
             raise
         self._leave_graphs(outcome.reason)
         return slow_route.finish(self.training, output)
+
+    def _explain_anomaly_mode(self) -> None:
+        if torch.is_anomaly_enabled() and _NO_ANOMALIES not in self._explained:
+            self._explained.add(_NO_ANOMALIES)
+            log.warning(_NO_ANOMALIES)
 
     def _leave_graphs(self, reason: str) -> None:
         """For the rest of this accumulation window."""

@@ -140,6 +140,21 @@ def test_each_branch_on_a_size_gets_a_graph(route):
     assert graphs_compiled() == compiled
 
 
+class Unpadding(Branching):
+    def forward(self, history, lengths):
+        offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+        rows, (others, _) = self.table(history), torch.ops.fbgemm.dense_to_jagged(self.table(history).tanh(), [offsets])
+        rows = torch.ops.fbgemm.dense_to_jagged(rows, x_offsets=[offsets])[0]
+        return rows.sum() if len(rows) == 1 else self.head(rows * others).mean()
+
+
+def test_a_branch_on_the_number_of_unpadded_rows_is_assumed(without_inductor):
+    pytest.importorskip("fbgemm_gpu")
+    lengths = ([2, 0, 3], [0, 1, 0, 0], [1, 1, 3, 2, 2], [1, 0, 0])
+    Pair(Unpadding, adam).train([(ids(len(each), 3), torch.tensor(each)) for each in lengths])
+    assert graphs_compiled() == 2
+
+
 @pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
 @pytest.mark.parametrize(
     "chooses", [lambda rows, marks: rows[:, 0] > 0, lambda rows, marks: torch.rand_like(marks) > 0.5]
@@ -203,3 +218,27 @@ def test_many_fields_are_one_lookup(without_inductor, monkeypatch):
     pair = Pair(lambda: Many(nn.Embedding(ROWS, 4) for _ in range(9)), adam, "wrapper")
     pair.train([{str(index): ids(size) for index in range(9)} for size in SIZES])
     assert len(pools) == len(SIZES)
+
+
+@pytest.mark.parametrize("route", ["step", "pipeline", "wrapper"])
+def test_anomaly_detection_costs_no_graph_and_no_dense_gradient(route, without_inductor, monkeypatch, caplog):
+    """Importing RecBole's sequential models turns it on."""
+    monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
+    with torch.autograd.set_detect_anomaly(True):
+        Pair(Packed, adam, route).train([ids(size, 7).float() for size in SIZES])
+    assert caplog.text.count("cannot look for NaNs") == (route != "wrapper")
+
+
+class Unread(Packed):
+    def __init__(self):
+        super().__init__()
+        self.unread = nn.Embedding(ROWS, 4)
+
+    def forward(self, packed):
+        self.unread(packed.long())
+        return super().forward(packed) + self.unread.weight.square().sum()
+
+
+def test_a_penalty_on_a_table_whose_lookup_is_never_read(without_inductor):
+    Pair(Unread, adam).train([ids(size, 7).float() for size in SIZES])
+    assert graphs_compiled() == 1

@@ -70,3 +70,23 @@ def test_a_models_own_loop_uses_its_compiled_loss(closes, no_dense_gradient, wit
     torch.testing.assert_close(compiled.fit(ids, closes)["state"], reference.fit(ids, closes)["state"], **CLOSE)
     torch.testing.assert_close(compiled.state_dict(), reference.state_dict(), **CLOSE)
     assert compiled.describe() == "30 rows" and graphs_compiled() == 1
+
+
+class Penalised(Library):
+    def get_regularization_loss(self):
+        return sum(0.01 * each.square().sum() for each in self.parameters())
+
+
+def test_a_penalty_of_its_own_is_compiled_and_stepped_by_the_fused_kernel(no_dense_gradient, without_inductor):
+    reference, ids = Penalised(), torch.randint(29, (40,))
+    models, names = [reference, compilepath.compile(copy.deepcopy(reference))], []
+    for model in models:
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+        for each in ids.split(7):
+            optimizer.zero_grad()
+            (model(each).square().mean() + model.get_regularization_loss()).backward()
+            with torch.profiler.profile() as profile:
+                optimizer.step()
+        names.append({event.name for event in profile.events()})
+    torch.testing.assert_close(*(model.state_dict() for model in models), **CLOSE)
+    assert graphs_compiled() == 2 and ["aten::_fused_adam_" in each for each in names] == [False, True]

@@ -60,6 +60,8 @@ def _served(position: int, node: fx.Node, weight: Tensor, kernels: str, takes_pe
     aliases = list(_aliases(node))
     uses = [(user, alias) for alias in aliases for user in alias.users if user.target is not CHECKPOINT]
     penalties = _penalties(node, weight) if takes_penalties else {}
+    if not any(user.users for user, _ in uses if user not in penalties):  # a sweep needs a lookup's gradient
+        penalties = {}
     lookups = [use for use in uses if use[0] not in penalties]
     if isinstance(weight, nn.Parameter) and torch_tables.can_serve(lookups, weight, is_penalised=bool(penalties)):
         sparse = not penalties and all(torch_tables.arguments_of(user)["sparse"] for user, _ in lookups)

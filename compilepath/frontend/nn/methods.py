@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, cast
@@ -12,6 +13,7 @@ from compilepath import batches
 from compilepath._compat.modules import children_of, parameters_of
 
 _OF_A_LOOP = {"backward", "manual_backward", "zero_grad", "train", "eval"}
+_OF_A_PENALTY = re.compile("regulari|penalty|reg_loss")
 
 
 def own_methods(cls: type) -> dict[str, Callable[..., Any]]:
@@ -21,8 +23,13 @@ def own_methods(cls: type) -> dict[str, Callable[..., Any]]:
     return {name: each for name, each in methods.items() if _OF_A_LOOP.isdisjoint(_names_reached(cls, each))}
 
 
-def computes_on_batch(module: nn.Module, method: Callable[..., Any], arguments: object) -> bool:
-    """Whether it is given a tensor, and names a layer or a parameter. One that only calls the module gains nothing."""
+def gains_by_compiling(module: nn.Module, method: Callable[..., Any], arguments: tuple[Any, Any]) -> bool:
+    """Whether it gives a penalty on the weights, or is given a tensor and names a layer or a parameter.
+
+    One that only calls the module gains nothing.
+    """
+    if not any(arguments):
+        return bool(_OF_A_PENALTY.search(method.__name__))
     names = _names_reached(cast(type, type(module)), method)
     uses_layers = not (names.isdisjoint(children_of(module)) and names.isdisjoint(parameters_of(module)))
     return uses_layers and bool(batches.find(arguments))
