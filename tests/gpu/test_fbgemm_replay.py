@@ -1,10 +1,13 @@
 """FBGEMM's table module, replayed on the generated kernels."""
 
+import sys
+
 import pytest
 import torch
 from twins import CLOSE, never_waiting
 
 import compilepath
+from compilepath._compat.compiler import graphs_compiled
 
 pytest.importorskip("fbgemm_gpu")
 
@@ -14,10 +17,10 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 pytestmark = pytest.mark.filterwarnings("error::compilepath.errors.SlowPathWarning")
 
 
-def tables_on(device, **options):
+def tables_on(device, location=models.EmbeddingLocation.DEVICE, **options):
     if device.type == "cpu":
         return models.split_tables(**options)
-    specs = [(models.ROWS, width, models.EmbeddingLocation.DEVICE, models.ComputeDevice.CUDA) for width in (8, 4)]
+    specs = [(models.ROWS, width, location, models.ComputeDevice.CUDA) for width in (8, 4)]
     return models.SplitTableBatchedEmbeddingBagsCodegen(
         specs, [0, 0, 1], optimizer=models.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.1, eps=1e-3, **options
     )
@@ -89,3 +92,26 @@ def test_a_replayed_adam_counts_its_steps(gpu, optimizer):
     for name in ("weights", "momentum1", "momentum2"):
         torch.testing.assert_close(getattr(tables, f"{name}_dev"), getattr(twin.tables, f"{name}_host"), **CLOSE)
     assert tables.iter == 5 and step._trainer.training.recorder.replayed
+
+
+@pytest.mark.parametrize("location", ["MANAGED", "MANAGED_CACHING"])
+def test_uvm_tables_train_on_fbgemms_kernels_in_one_graph(gpu, location):
+    """The simulator launches those kernels but cannot compute them, so there only their launches are compared."""
+    ours, eager = (models.Model(tables_on(gpu, models.EmbeddingLocation[location])).to(gpu) for _ in range(2))
+    for mine, theirs in zip(ours.tables.split_embedding_weights(), eager.tables.split_embedding_weights()):
+        mine.copy_(theirs)
+    step, before = compilepath.compile_step(ours, torch.optim.SGD([ours.gain], 0)), graphs_compiled()
+    calls = []
+    for train in (step, lambda *batch: eager(*batch)[0].backward()):
+        train(*inputs(0, gpu))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for seed in (1, 2):
+                train(*inputs(seed, gpu))
+        names = (event.name for event in profile.events())
+        calls.append([name for name in names if name.startswith(("fbgemm::split_embedding", "fbgemm::lru_cache"))])
+    assert calls[0] == calls[1] and any("backward" in name for name in calls[0])
+    assert graphs_compiled() == before + 1
+    if "simcuda" not in sys.modules:
+        for model in (ours, eager):
+            model.tables.flush()
+        torch.testing.assert_close(*(each.tables.split_embedding_weights() for each in (ours, eager)), **CLOSE)
