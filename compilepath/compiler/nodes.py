@@ -30,6 +30,17 @@ def set_arguments(node: fx.Node, **changed: Any) -> None:
     node.args, node.kwargs = tuple((arguments_of(node) | changed).values()), {}
 
 
+def become(node: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Turns it into another call. A string names a method."""
+    node.op = "call_method" if isinstance(target, str) else "call_function"
+    node.target, node.args, node.kwargs = target, args, kwargs
+
+
+def example(argument: Any) -> Any:
+    """In Dynamo's graph: the fake tensor or the number that an argument stands for."""
+    return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
+
+
 def value(node: Any) -> Tensor:
     """The fake tensor that a node gives."""
     return node.meta["val"]

@@ -8,7 +8,7 @@ from torch import fx
 from torch.nn import functional
 
 from compilepath._compat.compiler import is_plain_fake, was_written
-from compilepath.compiler.nodes import arguments_of, calls_to
+from compilepath.compiler.nodes import arguments_of, become, calls_to, example
 from compilepath.dense.gru import gru_layer
 from compilepath.dense.launch import is_served, serves_weight
 from compilepath.dense.ops import layers, pair_products
@@ -36,7 +36,7 @@ def fuse_layers(graph: fx.Graph) -> None:
     for run in reversed(runs):  # a later run may read an earlier one's last node
         nodes = [node for layer in run for node in layer.nodes]
         parts = [[each.weight for each in run], [each.bias for each in run], [len(each.nodes) - 1 for each in run]]
-        _become(nodes[-1], layers, run[0].x, *parts)
+        become(nodes[-1], layers, run[0].x, *parts)
         for node in reversed(nodes[:-1]):
             graph.erase_node(node)
 
@@ -46,10 +46,10 @@ def _layer_at(node: fx.Node) -> _Layer | None:
     x, weight, bias = given["input"], given["weight"], given.get("bias")
     if not _are_served(node, x, weight, *([bias] if bias else [])):
         return None
-    shape = _example(weight).shape
+    shape = example(weight).shape
     if not serves_weight(shape):
         return None
-    if bias and (_example(bias).dim() != 1 or not isinstance(size := _example(bias).size(0), int) or size != shape[0]):
+    if bias and (example(bias).dim() != 1 or not isinstance(size := example(bias).size(0), int) or size != shape[0]):
         return None
     after = _only_reader(node)
     return _Layer(x, weight, bias, [node, after] if after and after.target in _RELUS else [node])
@@ -63,9 +63,9 @@ def _only_reader(node: fx.Node) -> fx.Node | None:
 def fuse_gru_layers(graph: fx.Graph) -> None:
     for node in calls_to(graph, recurrent_layer):
         layer = arguments_of(node)
-        weights = (each.shape for each in map(_example, layer["given"]) if each.dim() == 2)
+        weights = (each.shape for each in map(example, layer["given"]) if each.dim() == 2)
         if layer["mode"] == "GRU" and _are_served(*layer["given"]) and all(map(serves_weight, weights)):
-            _become(node, gru_layer, layer["given"], layer["bias"])
+            become(node, gru_layer, layer["given"], layer["bias"])
 
 
 def fuse_pair_products(graph: fx.Graph) -> None:
@@ -76,22 +76,17 @@ def fuse_pair_products(graph: fx.Graph) -> None:
         if getattr(product, "target", None) not in _PRODUCTS or len(product.args) != 2 or len(product.users) != 1:
             continue
         x, transposed = product.args
-        if not (_are_served(node, product, x) and _example(x).dim() == 3 and _is_transpose(transposed, x)):
+        if not (_are_served(node, product, x) and example(x).dim() == 3 and _is_transpose(transposed, x)):
             continue
-        tensors = [_example(each) for each in (x, product, node)]
+        tensors = [example(each) for each in (x, product, node)]
         unchanged = len({each.requires_grad for each in tensors}) == 1 and not any(map(was_written, tensors[:2]))
         if unchanged and isinstance(index, tuple) and index[0] == slice(None) and _are_pairs(index[1:]):
-            _become(node, pair_products, x, *index[1:])
+            become(node, pair_products, x, *index[1:])
             graph.erase_node(product)
 
 
 def _is_transpose(node: Any, x: fx.Node) -> bool:
-    if (
-        not node.args
-        or node.args[0] is not x
-        or node.kwargs
-        or _example(node).requires_grad != _example(x).requires_grad
-    ):
+    if not node.args or node.args[0] is not x or node.kwargs or example(node).requires_grad != example(x).requires_grad:
         return False
     rest = node.args[1:]
     if node.target in (torch.transpose, "transpose"):
@@ -102,7 +97,7 @@ def _is_transpose(node: Any, x: fx.Node) -> bool:
 
 
 def _are_pairs(indices: tuple[Any, ...]) -> bool:
-    values = [_example(each) for each in indices if isinstance(each, fx.Node)]
+    values = [example(each) for each in indices if isinstance(each, fx.Node)]
     if len(indices) != 2 or len(values) != 2 or not all(map(is_plain_fake, values)):
         return False
     sizes = [each.size(0) for each in values if each.dtype == torch.int64 and each.dim() == 1 and each.is_cpu]
@@ -114,16 +109,8 @@ def _are_served(*nodes: fx.Node) -> bool:
     return (
         all(
             is_plain_fake(each) and each.dtype == torch.float32 and each.is_cpu and each.layout == torch.strided
-            for each in map(_example, nodes)
+            for each in map(example, nodes)
         )
         and torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
         and is_served()
     )
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def _become(node: fx.Node, target: Any, *args: Any) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from compilepath._compat import nested
 from compilepath._compat.nested import LONGEST, OFFSETS, VALUES
+from compilepath.compiler.nodes import become, example
 from compilepath.embedding.indices import operation_name
 from compilepath.embedding.ops.jagged import pad_runs
 from compilepath.frontend.nn.tables import arguments_of
@@ -37,7 +38,7 @@ def swap_in_parts(graph: fx.Graph, inputs: Sequence[Any]) -> Callable[[Sequence[
         return lambda arguments: arguments
 
     by_size: dict[str, Parts] = defaultdict(dict)
-    shared = {node: by_size[str(_example(node).size(1))] for node in touched if _is_nested(node)}
+    shared = {node: by_size[str(example(node).size(1))] for node in touched if _is_nested(node)}
     sources: list[tuple[int, str]] = []  # for each new input: the old one's position, and any part of it
     for position, node in enumerate(placeholders):
         if node in ragged_sizes:
@@ -48,42 +49,38 @@ def swap_in_parts(graph: fx.Graph, inputs: Sequence[Any]) -> Callable[[Sequence[
     for node, edit in edits.items():
         edit(next(shared[each] for each in (*node.all_input_nodes, node) if each in shared))
         if _is_nested(node):
-            node.meta["example_value"] = _example(node).values()
+            node.meta["example_value"] = example(node).values()
     return lambda arguments: [getattr(arguments[at], part) if part else arguments[at] for at, part in sources]
 
 
 def _split_input(node: fx.Node, tensor: Tensor, shared: Parts) -> list[str]:
     """The node takes the values. Inputs follow it for the shared parts that no earlier one brought."""
-    example, last = _example(node), node
-    added = [part for part in (OFFSETS, LONGEST) if part not in shared and getattr(example, part) is not None]
-    nested.stand_for_part(node, example, tensor, VALUES)
+    fake, last = example(node), node
+    added = [part for part in (OFFSETS, LONGEST) if part not in shared and getattr(fake, part) is not None]
+    nested.stand_for_part(node, fake, tensor, VALUES)
     for part in added:
         with node.graph.inserting_after(last):
             last = shared[part] = node.graph.placeholder(node.name + part)
-        nested.stand_for_part(last, example, tensor, part)
+        nested.stand_for_part(last, fake, tensor, part)
     return [VALUES, *added]
 
 
-def _example(value: Any) -> Any:
-    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
-
-
 def _is_nested(node: Any) -> bool:
-    return getattr(_example(node), "is_nested", False) is True
+    return getattr(example(node), "is_nested", False) is True
 
 
 def _edit_for(node: fx.Node) -> Edit | None:
-    if node.op == "output" or (_is_nested(node) and not nested.is_packed(_example(node))):
+    if node.op == "output" or (_is_nested(node) and not nested.is_packed(example(node))):
         return None
     if node.op == "placeholder":
-        return None if _example(node).requires_grad else _keep
+        return None if example(node).requires_grad else _keep
     if node.target is nested.FROM_JAGGED:
-        return None if getattr(_example(node), LONGEST) is not None else lambda parts: _unwrap(node, parts)
+        return None if getattr(example(node), LONGEST) is not None else lambda parts: _unwrap(node, parts)
     if node.target in ("values", "offsets"):
-        return lambda parts: _become(node, _alias, node.args[0] if node.target == "values" else parts[OFFSETS])
+        return lambda parts: become(node, _alias, node.args[0] if node.target == "values" else parts[OFFSETS])
     if node.target is functional.embedding_bag:
         given = arguments_of(node) | {"include_last_offset": True}
-        return lambda parts: _become(node, node.target, **given | {"offsets": parts[OFFSETS]})
+        return lambda parts: become(node, node.target, **given | {"offsets": parts[OFFSETS]})
     if operation_name(node.target) == "to_padded_tensor":
         return lambda parts: _pad(node, parts, *node.args, **node.kwargs)
     return _keep if _is_nested(node) and _acts_on_rows(node) else None
@@ -91,7 +88,7 @@ def _edit_for(node: fx.Node) -> Edit | None:
 
 def _acts_on_rows(node: fx.Node) -> bool:
     """Whether it does to the values what it does to the nested tensor."""
-    name, operands = operation_name(node.target), list(map(_example, node.all_input_nodes))
+    name, operands = operation_name(node.target), list(map(example, node.all_input_nodes))
     row_dims = min((each.dim() for each in operands if getattr(each, "is_nested", False)), default=0) - 2
     if name in _ELEMENTWISE:
         tensors = [each for each in operands if isinstance(each, Tensor)]
@@ -108,25 +105,21 @@ def _keep(parts: Parts) -> None:
     pass
 
 
-def _become(node: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", target, args, kwargs
-
-
 def _unwrap(node: fx.Node, parts: Parts) -> None:
     parts.setdefault(OFFSETS, node.all_input_nodes[1])
-    _become(node, _alias, node.args[0])
+    become(node, _alias, node.args[0])
 
 
 def _pad(node: fx.Node, parts: Parts, input: Any, padding: Any, output_size: Any = None) -> None:
     """Unless it is given a size or knows the longest sequence, torch pads to the number of values."""
     if output_size is None:
-        knows_longest = str(_example(node).size(1)) != str(_example(input).size(0))
+        knows_longest = str(example(node).size(1)) != str(example(input).size(0))
         with node.graph.inserting_before(node):
             length = node.graph.call_method("size", (parts[LONGEST] if knows_longest else input, 0))
-        length.meta["example_value"] = _example(node).size(1)
+        length.meta["example_value"] = example(node).size(1)
     else:
         length = output_size[1]
-    _become(node, _pad_op, input, parts[OFFSETS], length, float(padding))
+    become(node, _pad_op, input, parts[OFFSETS], length, float(padding))
 
 
 _alias = torch.ops.aten.alias.default

@@ -11,11 +11,10 @@ from torch import fx
 
 from compilepath._compat import recording
 from compilepath._compat.compiler import is_plain_fake
-from compilepath.compiler.nodes import users_line
+from compilepath.compiler.nodes import example, users_line
 from compilepath.compiler.rewrites.attention.histories import Pad, fbgemm_name, pad_at
 from compilepath.compiler.rewrites.attention.replace import try_replacing
 from compilepath.compiler.rewrites.attention.unpadding import unpadding_at
-from compilepath.compiler.rewrites.attention.values import example
 from compilepath.embedding.indices import operation_name
 
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")

@@ -10,15 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat import recording
+from compilepath.compiler.nodes import example
 from compilepath.compiler.rewrites.attention.histories import pad_at
-from compilepath.compiler.rewrites.attention.values import (
-    Obstacle,
-    Value,
-    example,
-    leaves,
-    storages,
-    writes_first_argument,
-)
+from compilepath.compiler.rewrites.attention.values import Obstacle, Value, leaves, storages, writes_first_argument
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": operator.add,

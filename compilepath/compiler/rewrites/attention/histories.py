@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from compilepath.compiler.rewrites.attention.values import Value, example
+from compilepath.compiler.nodes import example
+from compilepath.compiler.rewrites.attention.values import Value
 from compilepath.embedding.indices import operation_name
 from compilepath.embedding.ops.jagged import pad_rows
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat import recording
+from compilepath.compiler.nodes import example
 from compilepath.compiler.rewrites.attention.cells import Cells
 from compilepath.compiler.rewrites.attention.editor import Editor
 from compilepath.compiler.rewrites.attention.histories import Pad, named_arguments
 from compilepath.compiler.rewrites.attention.rows import Rows
 from compilepath.compiler.rewrites.attention.sizes import Sizes
 from compilepath.compiler.rewrites.attention.unpadding import Context, Unpadding
-from compilepath.compiler.rewrites.attention.values import Obstacle, Values, example
+from compilepath.compiler.rewrites.attention.values import Obstacle, Values
 from compilepath.errors import describe_failure, warn_slow
 
 

@@ -12,14 +12,14 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from compilepath.compiler.nodes import users_line
+from compilepath.compiler.nodes import example, users_line
 from compilepath.compiler.rewrites.attention import views
 from compilepath.compiler.rewrites.attention.cells import Cells
 from compilepath.compiler.rewrites.attention.editor import Editor
 from compilepath.compiler.rewrites.attention.histories import Pad, pad_at
 from compilepath.compiler.rewrites.attention.layouts import Layout, Layouts
 from compilepath.compiler.rewrites.attention.scores import Side, read_attention
-from compilepath.compiler.rewrites.attention.values import Obstacle, Value, example
+from compilepath.compiler.rewrites.attention.values import Obstacle, Value
 from compilepath.dense.attention.expression import counter
 from compilepath.dense.attention.ops import jagged_attention
 from compilepath.embedding.ops.jagged import exclusive_sums

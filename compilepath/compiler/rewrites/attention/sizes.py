@@ -11,7 +11,8 @@ from torch import fx
 
 from compilepath._compat.compiler import is_assertion
 from compilepath._compat.recording import formula_of
-from compilepath.compiler.rewrites.attention.values import Value, example
+from compilepath.compiler.nodes import example
+from compilepath.compiler.rewrites.attention.values import Value
 from compilepath.dense.attention.expression import Expr, apply, constant, counter, is_index, polynomial, terms
 
 Index = tuple[Expr, ...]

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from compilepath._compat.compiler import was_written
-from compilepath.compiler.nodes import users_line
+from compilepath.compiler.nodes import example, users_line
 from compilepath.compiler.rewrites.attention import proof
 from compilepath.compiler.rewrites.attention.cells import Cells
 from compilepath.compiler.rewrites.attention.editor import Editor
 from compilepath.compiler.rewrites.attention.histories import Pad, fbgemm_name, named_arguments
 from compilepath.compiler.rewrites.attention.layouts import Layouts
 from compilepath.compiler.rewrites.attention.rows import Rows
-from compilepath.compiler.rewrites.attention.values import Obstacle, Value, example, storages, writes_first_argument
+from compilepath.compiler.rewrites.attention.values import Obstacle, Value, storages, writes_first_argument
 from compilepath.dense.attention.expression import counter, substitute
 from compilepath.embedding.indices import operation_name
 from compilepath.embedding.ops.jagged import read_size

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from compilepath._compat import recording
 from compilepath._compat.compiler import is_plain_fake
+from compilepath.compiler.nodes import example
 from compilepath.embedding.indices import operation_name
 
 aten = torch.ops.aten
@@ -48,10 +49,6 @@ class Value:
 
     def __str__(self) -> str:
         return f"`{operation_name(self.node.target) or self.name}`"
-
-
-def example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
 def leaves(nested: Any) -> list[Any]:

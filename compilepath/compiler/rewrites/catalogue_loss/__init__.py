@@ -7,11 +7,9 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from compilepath.compiler.nodes import calls_to, users_line
+from compilepath.compiler.nodes import become, calls_to, example, users_line
 from compilepath.compiler.rewrites.catalogue_loss.calls import (
     are_alike,
-    become,
-    example,
     have_one_shape,
     is_tensor,
     name_of,

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from compilepath._compat.compiler import is_plain_fake, was_written
+from compilepath.compiler.nodes import example
 
 _KNOWN_MODULES = {
     each.__module__
@@ -24,11 +25,6 @@ def name_of(node: fx.Node) -> str:
     if target is getattr:
         return str(node.args[1])
     return target.__name__.partition(".")[0] if getattr(target, "__module__", None) in _KNOWN_MODULES else ""
-
-
-def example(argument: Any) -> Any:
-    """The fake tensor or the number that an argument stands for."""
-    return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
 
 
 def is_tensor(argument: Any) -> bool:
@@ -60,9 +56,3 @@ def passes_gradients(node: fx.Node) -> bool:
 def snapshot(tensor: Any) -> Any:
     """What to read later, to get the tensor as it is at the graph's insertion point."""
     return tensor.graph.call_method("clone", (tensor,)) if tensor and was_written(example(tensor)) else tensor
-
-
-def become(node: fx.Node, target: Any, *args: Any) -> None:
-    """A string names a method."""
-    node.op = "call_method" if isinstance(target, str) else "call_function"
-    node.target, node.args, node.kwargs = target, args, {}

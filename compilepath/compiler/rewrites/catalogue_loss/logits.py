@@ -13,15 +13,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compilepath.compiler.rewrites.catalogue_loss.calls import (
-    are_alike,
-    become,
-    example,
-    have_one_shape,
-    is_tensor,
-    name_of,
-    snapshot,
-)
+from compilepath.compiler.nodes import become, example
+from compilepath.compiler.rewrites.catalogue_loss.calls import are_alike, have_one_shape, is_tensor, name_of, snapshot
 
 _COPIES = {"contiguous", "clone", "float", "to"}
 _PERMUTATIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "t", "T", "mT", "numpy_T"}
