@@ -1,10 +1,11 @@
-"""A fixed sparse matrix times a dense one, by torch's kernels for compressed rows."""
+"""A fixed sparse matrix times a dense one, by torch's kernel for bags."""
 
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compilepath._compat.values import parts_of
@@ -39,7 +40,10 @@ def carrier_of(matrix: Tensor) -> Tensor:
 
 
 def _multiply(carrier: Any, dense: Tensor, rows: int, transposed: bool) -> Tensor:
-    return torch.mm(carrier.untyped_storage().compressed.sides[transposed], dense.contiguous()).contiguous()
+    """Each row is a weighted bag. `torch.mm` would first fill a matrix of the result's size, and copy it."""
+    matrix = carrier.untyped_storage().compressed.sides[transposed]
+    bags = matrix.col_indices(), dense.detach().contiguous(), matrix.crow_indices()
+    return functional.embedding_bag(*bags, mode="sum", per_sample_weights=matrix.values(), include_last_offset=True)
 
 
 sparse_product = define(
