@@ -6,6 +6,7 @@ import torch
 from support import Pair, graphs_compiled, slow_warnings, training_state
 from torch import nn
 from torch.nn import functional as F
+from without_inductor import UNDER_INDUCTOR
 
 import compilepath
 
@@ -44,7 +45,9 @@ LAYERS = {
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(("name", "route"), list(zip(LAYERS, ["step", "step", "wrapper", "pipeline"])))
-def test_recurrent_layers_serve_every_size_and_length(name, route):
+def test_recurrent_layers_serve_every_size_and_length(name, route, request):
+    if name in ("lstm", "rnn") and not UNDER_INDUCTOR:
+        request.getfixturevalue("without_inductor")
     pair = Pair(LAYERS[name], adam, route).train([ids(size, 3 + size % 5) for size in SIZES])
     compiled = graphs_compiled()
     pair.train([ids(40, 50)])
@@ -133,7 +136,9 @@ def marked(size, count):
 
 
 @pytest.mark.parametrize("route", ["step", "pipeline"])
-def test_each_branch_on_a_size_gets_a_graph(route):
+def test_each_branch_on_a_size_gets_a_graph(route, request):
+    if route == "pipeline" and not UNDER_INDUCTOR:
+        request.getfixturevalue("without_inductor")
     pair = Pair(Branching, adam, route).train([marked(9, count) for count in (1, 6, 2)])
     compiled = graphs_compiled()
     pair.train([marked(size, count) for size in SIZES for count in (5, 1, 3, 7)])

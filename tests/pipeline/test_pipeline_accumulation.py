@@ -38,10 +38,10 @@ def every_kind(model):
     )
 
 
-class Unknown(torch.optim.SGD):
-    def step(self, closure=None):
-        self.param_groups[0]["params"][0].norm()  # which keeps it from being traced
-        return super().step()
+def with_step_hook(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.5)
+    optimizer.register_step_post_hook(lambda *_: None)
+    return optimizer
 
 
 class Twins:
@@ -67,9 +67,7 @@ class Twins:
         torch.testing.assert_close(*(training_state(*side) for side in self.sides), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "optimize", [every_kind, lambda model: Unknown(model.parameters(), 0.05, 0.5)], ids=["in the graph", "slow route"]
-)
+@pytest.mark.parametrize("optimize", [every_kind, with_step_hook], ids=["in the graph", "slow route"])
 def test_windows_close_where_stocks_do(optimize):
     twins, fast = Twins(optimize), optimize is every_kind
     with contextlib.nullcontext() if fast else pytest.warns(compilepath.SlowPathWarning):

@@ -427,7 +427,8 @@ def a_step_under_plain_data_parallel_is_one_graph():
 
     def follow(step, numbers):
         for each in map(batch, numbers):
-            torch.testing.assert_close(step(each), support.loop_step(eager, pair.reference_optimizer, each), **CLOSE)
+            output = step(each)
+            torch.testing.assert_close(output, support.loop_step(eager, pair.reference_optimizer, each), **pair.close)
         pair.check()
 
     before = graphs_compiled()
@@ -438,6 +439,7 @@ def a_step_under_plain_data_parallel_is_one_graph():
 
     for each in (ours, eager):
         each.register_comm_hook(None, fp16_compress_hook)
+    pair.close = {"rtol": 2e-3, "atol": 2e-4}  # a gradient may round to the next float16
     with pytest.warns(SlowPathWarning, match="must serve a communication hook"):
         follow(compiled, range(7, 9))
 
