@@ -39,3 +39,10 @@ def replicated_model(model: nn.Module) -> "Replicated | None":
     from compilepath.distributed.replicated import Replicated
 
     return Replicated(model)
+
+
+def sync_copies(model: nn.Module) -> None:
+    """If it is a `DMPCollection`, averages its groups' tables and their optimizer state."""
+    library = sys.modules.get("torchrec.distributed.model_parallel")
+    if library is not None and isinstance(model, library.DMPCollection):
+        model.sync()

@@ -1,6 +1,7 @@
 """`compilepath.CompiledAutogradPipeline`."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from compilepath._compat import torchrec_pipeline as gates
 from compilepath.compiler.routes import Route
 from compilepath.compiler.settings import Settings
-from compilepath.distributed import streams
+from compilepath.distributed import streams, sync_copies
 from compilepath.errors import InvalidBatchError
 from compilepath.interrupts import deferred_interrupts
 from compilepath.pipeline.windows import GatedAccumulation
@@ -30,7 +31,6 @@ _STOCK_TUNING = frozenset(
         "apply_jit",
         "context_type",
         "pipeline_postproc",
-        "dmp_collection_sync_interval_batches",
         "enqueue_batch_after_forward",
         "enable_inplace_copy_batch",
         "free_features_storage_early",
@@ -74,6 +74,7 @@ class CompiledAutogradPipeline:
         device: Where batches are copied to.
         execute_all_batches: Whether the batches in flight train when the loader ends, or wait for the next one.
         custom_model_fwd: Called on a batch in place of the model.
+        dmp_collection_sync_interval_batches: How often a `DMPCollection` averages its copies. None leaves it to you.
         kernels, mode, options: As in `compile_step`.
         stock_tuning: `TrainPipelineSparseDist`'s other arguments, which change no result and are ignored.
     """
@@ -86,6 +87,7 @@ class CompiledAutogradPipeline:
         execute_all_batches: bool = True,
         *,
         custom_model_fwd: Callable[[Any], Any] | None = None,
+        dmp_collection_sync_interval_batches: int | None = 1,
         kernels: str = "auto",
         mode: str | None = None,
         options: dict[str, Any] | None = None,
@@ -100,6 +102,7 @@ class CompiledAutogradPipeline:
         self._outputs: list[Any] = []  # of a batch that trained while an interrupt waited
         self._loader: Iterator[Any] | None = None
         self._exhausted = False
+        self._sync_interval, self._numbers = dmp_collection_sync_interval_batches, itertools.count()
         if self._custom_forward is eager_module(model):
             self._custom_forward = None
         self._build(model, optimizer)
@@ -186,7 +189,7 @@ class CompiledAutogradPipeline:
         self._drop_dists()
         self._turns.clear()
         self._outputs.clear()
-        self._loader, self._exhausted = None, False
+        self._loader, self._exhausted, self._numbers = None, False, itertools.count()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
@@ -224,13 +227,16 @@ class CompiledAutogradPipeline:
 
     def _compute(self, turn: _Turn) -> Any:
         streams.receive(turn.batch, turn.arrived, self._device)
-        trains, window = self._model.training, self._accumulation
+        trains, window, number = self._model.training, self._accumulation, next(self._numbers)
         try:
             with window.batch() if trains and isinstance(window, GatedAccumulation) else contextlib.nullcontext():
-                return self._trainer.finish(turn.dist, (turn.batch,), {}, trains)[1]
+                output = self._trainer.finish(turn.dist, (turn.batch,), {}, trains)[1]
         except (KeyboardInterrupt, SystemExit):  # from the model's code, or a signal repeated to stop a compilation
             self._turns.appendleft(turn)
             raise
+        if trains and self._sync_interval and number % self._sync_interval == 0:
+            sync_copies(self._model)
+        return output
 
     def _read_ahead(self, loader: Iterator[Any]) -> None:
         if loader is not self._loader:

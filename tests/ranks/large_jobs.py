@@ -31,8 +31,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchrec import KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs_registry
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.modules import mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -224,12 +226,17 @@ def tables_on_two_hosts_match_stock():
     Pair(lambda: Ranker(specs), {"tables": specs}).train([*steps(2), *steps(2, variable=True), *steps(1, longest=0)])
 
 
+class StockBatches(Ranker):
+    def forward(self, batch):
+        return super().forward(support.Batch(batch.dense_features, batch.sparse_features, batch.labels))
+
+
 @interpreted
 def groups_that_each_hold_all_tables_match_stock():
     """Each group trains its own copy until `sync`. A bad batch stops the other group too."""
     whole = {"first": Spec("ab", on(0), optimizer=ROW_ADAGRAD), "replica": Spec("d", REPLICATED)}
     split = {"rows": Spec("c", ROW_WISE, optimizer=ROW_ADAGRAD), "columns": Spec("a", columns(0, 1), 16)}
-    for route, group_size, specs in [("step", 2, whole | split), ("pipeline", 1, whole), ("wrapper", 2, whole)]:
+    for route, group_size, specs in [("step", 2, whole | split), ("wrapper", 1, whole)]:
         ours, stock = (job(specs, group_size=group_size) for _ in range(2))
         step = stepper(route, *ours)
         follow_stock(step, stock, range(2))
@@ -239,10 +246,18 @@ def groups_that_each_hold_all_tables_match_stock():
             step(bad)
         assert_same_shards(ours, stock)
         for model, _ in (ours, stock):
-            model.sync(include_optimizer_state=False)
+            model.sync()
         follow_stock(step, stock, range(2, 4))
         assert_same_shards(ours, stock)
         assert graphs_compiled() == before
+
+    ours, stock = (job(whole, StockBatches, group_size=2) for _ in range(2))
+    for kind, side in ((compilepath.CompiledAutogradPipeline, ours), (TrainPipelineSparseDist, stock)):
+        pipeline = kind(*side, CPU, dmp_collection_sync_interval_batches=2)
+        loader = (Batch(*batch(number)) for number in range(4))
+        for _ in range(4):
+            pipeline.progress(loader)
+    assert_same_shards(ours, stock)
 
 
 class Positioned(Ranker):
