@@ -60,7 +60,9 @@ def _wrap_with_guards(builder: Any, tensor: Tensor) -> Any:
     """The usual guard on a tensor always fails for a sparse one."""
     variable = _wrap_tensor(builder, tensor)
     if _is_sparse(tensor):
-        builder.tx.output.guards.remove_guards_with_source(builder.source)
+        guards = builder.tx.output.guards
+        guards.remove_guards_with_source(builder.source)
+        guards.inner -= [each for each in guards if each.originating_source == builder.source]  # torch 2.11 keeps them
         _install_guard(builder.source.make_guard(_Guards.TYPE_MATCH))
         for name in ("layout", "shape", "dtype", "device", "requires_grad"):
             _install_guard(_AttrSource(builder.source, name).make_guard(_Guards.EQUALS_MATCH))
