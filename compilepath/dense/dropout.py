@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,20 +10,16 @@ from torch import Tensor
 
 from compilepath._compat.generator import TwisterState
 from compilepath.errors import warn_slow
-from compilepath.kernels.cpp import build
+from compilepath.kernels.cpp.calls import plain_kernel
 from compilepath.kernels.library import define
 
 _MIN_ELEMENTS = 2048  # fewer are drawn in the time that copying the generator's state takes
-
-
-@functools.cache
-def _kernel() -> Callable[..., int]:
-    return build.entry_point(build.load(build.render([Path(__file__).with_suffix(".cpp")], {})), "draw_mask", 5)
+_TEMPLATE = Path(__file__).with_suffix(".cpp")
 
 
 def _fill(mask: Tensor, keep: float, generator: torch.Generator) -> Tensor:
     """As `mask.bernoulli_(keep)`, which also goes in the order of memory. `mask` has no gaps."""
-    kernel, memory = _kernel(), generator.get_state()
+    kernel, memory = plain_kernel("draw_mask", 5, _TEMPLATE), generator.get_state()
     state = TwisterState.from_address(memory.data_ptr())
     used, limit = len(state.words) + 1 - state.left, math.ceil(keep * 2**53)
     state.next = kernel(ctypes.addressof(state.words), used, limit, mask.data_ptr(), mask.numel())

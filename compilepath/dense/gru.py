@@ -1,26 +1,18 @@
 """One float32 GRU layer on a CPU, where torch's own runs a dozen operators for each step."""
 
-import functools
 from array import array
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from compilepath.dense.launch import LAYER_TEMPLATES
 from compilepath.dense.ops import layers
-from compilepath.kernels.cpp import build
-from compilepath.kernels.cpp.calls import address, run
+from compilepath.kernels.cpp.calls import address, plain_kernel, run
 from compilepath.kernels.library import define, define_composite
 
-_TEMPLATES = ("product.h", "sparse_product.h", "blocks.h", "layers.cpp", "functions.h", "gru.cpp")
-
-
-@functools.cache
-def _kernel(name: str, arguments: int) -> Callable[..., int]:
-    source = build.render([Path(__file__).with_name(each) for each in _TEMPLATES], {})
-    return build.entry_point(build.load(source), name, arguments)
+_TEMPLATES = [Path(__file__).with_name(name) for name in (*LAYER_TEMPLATES, "functions.h", "gru.cpp")]
 
 
 def _launch(name: str, own: tuple[Tensor | None, ...], *others: Tensor) -> None:
@@ -29,7 +21,7 @@ def _launch(name: str, own: tuple[Tensor | None, ...], *others: Tensor) -> None:
     assert gates is not None
     described = array("q", (*gates.shape[:2], gates.size(2) // 4, *map(address, (*tensors, gates))))
     rest = [each.contiguous() for each in others]
-    run(_kernel(name, len(rest) + 2), described.buffer_info()[0], *map(address, rest))
+    run(plain_kernel(name, len(rest) + 2, *_TEMPLATES), described.buffer_info()[0], *map(address, rest))
 
 
 def _new_states(projected: Tensor, first: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, run
 
-_TEMPLATES = ("product.h", "sparse_product.h", "blocks.h", "layers.cpp", "pairs.cpp")
+LAYER_TEMPLATES = ("product.h", "sparse_product.h", "blocks.h", "layers.cpp")
 _UNUSED = (0, 0, 0, 0)
 _LARGEST_WEIGHT = 1 << 20  # at this size MKL has caught up, on inputs with no zeros
 
@@ -26,7 +26,7 @@ def serves_weight(shape: torch.Size) -> bool:
 
 
 def source() -> str:
-    return build.render([Path(__file__).with_name(name) for name in _TEMPLATES], {})
+    return build.render([Path(__file__).with_name(name) for name in (*LAYER_TEMPLATES, "pairs.cpp")], {})
 
 
 @functools.cache

@@ -20,5 +20,5 @@ class IdMap(NamedTuple):
             return torch.where(known[at] == ids, rows[at], self.fallback)
         found = torch.empty_like(ids)
         entries = (known.data_ptr(), rows.data_ptr(), known.numel(), self.fallback)
-        run(plain_kernel("id_map.cpp", "find", 8), *entries, ids.data_ptr(), ids.numel(), found.data_ptr())
+        run(plain_kernel("find", 8, "id_map.cpp"), *entries, ids.data_ptr(), ids.numel(), found.data_ptr())
         return found

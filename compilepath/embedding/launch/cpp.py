@@ -65,7 +65,7 @@ def check(tables: TableSet, order: KeyOrder, raw: RawBags, samples: int, counts:
         raw = raw._replace(ids=raw.ids[:id_count], lengths=raw.lengths[:bags])
     ids, lengths, _, bags_per_key, inverse = raw
     status = run(
-        plain_kernel("check.cpp", "check", 18),
+        plain_kernel("check", 18, "check.cpp"),
         *(ids.data_ptr(), ids.element_size(), ids.numel()),
         *(lengths.data_ptr(), lengths.element_size(), bags),
         *(address(bags_per_key), 0 if bags_per_key is None else bags_per_key.size(1), len(order.keys)),
@@ -167,4 +167,4 @@ def _same_id_type(calls: Sequence[Call]) -> Sequence[Call]:
 
 def advance_counts(addresses: "array[int]", by: int) -> None:
     """Adds to the float32 number at each address."""
-    plain_kernel("check.cpp", "advance", 3)(*addresses.buffer_info(), by)
+    plain_kernel("advance", 3, "check.cpp")(*addresses.buffer_info(), by)

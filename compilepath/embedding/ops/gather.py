@@ -19,7 +19,7 @@ def _new_gathered(rows: Tensor, index: Tensor, *_: int) -> Tensor:
 def _gather_rows(rows: Tensor, index: Tensor, *_: int) -> Tensor:
     rows, index, out = rows.contiguous(), index.contiguous(), _new_gathered(rows, index)
     if rows.is_cpu:
-        kernel = plain_kernel("gather.cpp", "gather", 7)
+        kernel = plain_kernel("gather", 7, "gather.cpp")
         run(kernel, rows.data_ptr(), rows.size(1), index.data_ptr(), *index.shape, out.data_ptr())
     else:
         torch.index_select(rows, 0, index.flatten(), out=out.view(index.numel(), rows.size(1)))
@@ -41,7 +41,7 @@ def _add_rows(values: Tensor, index: Tensor, rows: int, shared: int, sharers: in
     if values.is_cpu:
         values, index = values if values.stride(1) == 1 else values.contiguous(), index.contiguous()
         sources = (index.data_ptr(), *index.shape, values.data_ptr(), values.stride(0))
-        run(plain_kernel("gather.cpp", "add", 11), out.data_ptr(), *out.shape, *sources, shared, sharers)
+        run(plain_kernel("add", 11, "gather.cpp"), out.data_ptr(), *out.shape, *sources, shared, sharers)
     else:
         out.zero_().index_put_((index,), values.reshape(*index.shape, out.size(1)), accumulate=True)
         out[:shared] /= sharers

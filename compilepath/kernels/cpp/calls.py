@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -19,9 +20,9 @@ def run(kernel: Callable[..., int], *arguments: int) -> int:
 
 
 @functools.cache
-def plain_kernel(template: str, name: str, arguments: int) -> Callable[..., int]:
-    """From a template that has no variants."""
-    return build.entry_point(build.load(build.render((template,), {})), name, arguments)
+def plain_kernel(name: str, arguments: int, *templates: str | Path) -> Callable[..., int]:
+    """From templates that have no variants."""
+    return build.entry_point(build.load(build.render(templates, {})), name, arguments)
 
 
 def address(tensor: Tensor | None) -> int:
