@@ -25,7 +25,7 @@ import compilepath
 from compilepath._compat import compiler
 
 CLOSE = {**support.CLOSE, "check_device": False}
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CPU = torch.device("cpu")
 KEYS = ["a", "b", "c", "d"]
 
 
@@ -117,22 +117,22 @@ class _OnCpu(DistributedModelParallel):
 class _CollectionOnCpu(DMPCollection, _OnCpu):
     """Stock insists on CUDA, but only its average needs more than gloo."""
 
-    def __init__(self, module, _, *others, **options):
-        super().__init__(module, GPU, *others, **options)
+    def __init__(self, module, *others, **options):
+        super().__init__(module, torch.device("cuda"), *others, **options)
 
     def _create_process_groups(self, **options):
         self._device = CPU
         return super()._create_process_groups(**options)
 
 
-def _in_groups(model, device, plan, sharders, group_size):
+def _in_groups(model, plan, sharders, group_size):
     def average(tensors):
         for each in tensors:
             dist.all_reduce(each, group=sharded.device_mesh.get_group("replicate"))
             each /= dist.get_world_size() // group_size
 
-    kind, sizes = _CollectionOnCpu if device == CPU else DMPCollection, (dist.get_world_size(), group_size)
-    sharded = kind(model, device, plan, *sizes, dist.group.WORLD, sharders=sharders, custom_all_reduce=average)
+    sizes = dist.get_world_size(), group_size
+    sharded = _CollectionOnCpu(model, plan, *sizes, dist.group.WORLD, sharders=sharders, custom_all_reduce=average)
     return sharded
 
 
@@ -161,7 +161,7 @@ def shard(model, plans, device=CPU, init_data_parallel=True, group_size=None, **
             collection, places, sharder, per_host, ranks, device.type
         )
     if group_size:
-        sharded = _in_groups(model, device, ShardingPlan(plan), sharders, group_size)
+        sharded = _in_groups(model, ShardingPlan(plan), sharders, group_size)
     else:
         sharded = DistributedModelParallel(
             model, device=device, plan=ShardingPlan(plan), sharders=sharders, init_data_parallel=init_data_parallel
