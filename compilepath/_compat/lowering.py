@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from compilepath._compat.buffers import generating_recycling_code
 from compilepath._compat.old_inductor import for_every_size
 from compilepath._compat.probe import require
 from compilepath.errors import describe_failure, warn_slow
@@ -15,6 +16,7 @@ _boxed = require("torch._functorch.aot_autograd:make_boxed_func")
 _shape_config = require("torch.fx.experimental:_config")
 
 
+@generating_recycling_code()
 def lower(
     passes: Callable[[fx.Graph], None],
     lowers_backward: bool,

@@ -13,9 +13,6 @@ from compilepath._compat.storageless import without_subclass_dispatch
 _without_torch_function = require("torch:_C.DisableTorchFunctionSubclass")
 _make_subclass = require("torch:Tensor._make_subclass")
 _swap_contents = require("torch:_C._swap_tensor_impl")
-_tensor_users = require("torch:Tensor._use_count")
-_storage_users = require("torch:_C._storage_Use_Count")
-_storage_address = require("torch:UntypedStorage._cdata.__get__")
 
 
 class _Wired(Tensor):
@@ -42,7 +39,7 @@ def _trip(tensor: _Wired) -> None:
 
 
 class Tripwire:
-    """`on_use` must call `remove`. Until then, `plain` reaches the tensor's memory unnoticed."""
+    """For a tensor that `is_alone`. `on_use` must call `remove`. Until then, `plain` reaches its memory unnoticed."""
 
     def __init__(self, tensor: Tensor, on_use: Callable[[], None]) -> None:
         with torch.inference_mode(False):
@@ -57,13 +54,6 @@ class Tripwire:
     def _swap(self) -> None:
         _swap_contents(self._tensor, self.plain)
         self._tensor.__class__, self.plain.__class__ = type(self.plain), type(self._tensor)
-
-
-def can_wire(tensor: Tensor) -> bool:
-    """Not if a view, an array of it or another process reaches its memory."""
-    storage = tensor.untyped_storage()  # which is one of its own users
-    is_alone = _tensor_users(tensor) == 1 and _storage_users(_storage_address(storage)) == 2
-    return is_alone and type(tensor) is Tensor and not storage.is_shared()
 
 
 def memory_of(tensor: Tensor) -> tuple[Any, ...]:

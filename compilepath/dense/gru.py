@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compilepath._compat.buffers import recycled
 from compilepath.dense.launch import LAYER_TEMPLATES
 from compilepath.dense.ops import layers
 from compilepath.kernels.cpp.calls import address, plain_kernel, run
@@ -32,7 +33,7 @@ def _new_states(projected: Tensor, first: Tensor, *_: Any) -> tuple[Tensor, Tens
 def _run_steps(projected: Tensor, first: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     if not len(projected):
         raise RuntimeError("a GRU needs a sequence of at least one step")
-    states, gates = _new_states(projected, first)
+    states, gates = map(recycled, _new_states(projected, first))
     states[0] = first
     _launch("gru_forward", (weight, bias, states, gates), projected)
     return states, gates
@@ -40,7 +41,7 @@ def _run_steps(projected: Tensor, first: Tensor, weight: Tensor, bias: Tensor | 
 
 def _new_gradients(grad: Tensor, weight: Tensor, states: Tensor, gates: Tensor) -> list[Tensor]:
     shapes = ((*gates.shape[:2], weight.size(0)), states.shape[1:], weight.shape, weight.shape[:1])
-    return [grad.new_empty(shape) for shape in shapes]
+    return [recycled(grad.new_empty(shape)) for shape in shapes]
 
 
 def _run_backward(grad: Tensor, weight: Tensor, states: Tensor, gates: Tensor) -> list[Tensor]:

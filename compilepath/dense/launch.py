@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from compilepath._compat.buffers import recycled
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, run
 
@@ -48,7 +49,7 @@ def layers(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     outputs, described = [], array("q")
     for weight, bias, relu in zip(weights, biases, relus):
         width, inputs = weight.shape
-        outputs.append(x.new_empty((*outer, width)))
+        outputs.append(recycled(x.new_empty((*outer, width))))
         described.extend((weight.data_ptr(), address(bias), inputs, width, relu, outputs[-1].data_ptr(), *_UNUSED))
     kernel = _kernel("forward", 6)
     run(kernel, described.buffer_info()[0], len(weights), rows.data_ptr(), rows.size(0), rows.stride(0))
@@ -66,7 +67,7 @@ def layer_gradients(
     """That of `x` if `wanted[0]`, then the weight's and the bias's for each layer that is wanted after it."""
     grads = [(x.new_empty(w.shape), x.new_empty(len(w))) if own else () for w, own in zip(weights, wanted[1:])]
     targets = [(own[0].data_ptr(), own[1].data_ptr(), 0, 0) if own else _UNUSED for own in grads]
-    x_grad = x.new_empty(x.shape) if wanted[0] else None
+    x_grad = recycled(x.new_empty(x.shape)) if wanted[0] else None
     _backward(grad, x, outputs, [each.contiguous() for each in weights], relus, targets, x_grad)
     return [x_grad][: wanted[0]] + [each for own in grads for each in own]  # type: ignore[return-value]
 
@@ -96,7 +97,7 @@ def train_layers(
         else (weight.data_ptr(), 0, start + 4 * own, 0)
         for weight, own, its_bias in zip(weights, offsets[::2], offsets[1::2])
     ]
-    x_grad = x.new_empty(x.shape if wants_x else 0)
+    x_grad = recycled(x.new_empty(x.shape if wants_x else 0))
     _backward(grad, x, outputs, weights, relus, targets, x_grad if wants_x else None)
     return x_grad
 
@@ -135,6 +136,6 @@ def pair_products(vectors: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def pair_gradients(grad: Tensor, vectors: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    out, grad = vectors.new_empty(vectors.shape), _as_rows(grad)
+    out, grad = recycled(vectors.new_empty(vectors.shape)), _as_rows(grad)
     _over_pairs("pair_gradients", vectors, first, second, grad.data_ptr(), grad.stride(0), out.data_ptr())
     return out

@@ -1,13 +1,13 @@
-"""A fixed sparse matrix times a dense one, by torch's kernel for bags."""
+"""A fixed sparse matrix times a dense one, in compressed rows."""
 
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compilepath._compat.buffers import recycled
 from compilepath._compat.values import parts_of
 from compilepath.kernels.library import define
 
@@ -40,10 +40,9 @@ def carrier_of(matrix: Tensor) -> Tensor:
 
 
 def _multiply(carrier: Any, dense: Tensor, rows: int, transposed: bool) -> Tensor:
-    """Each row is a weighted bag. `torch.mm` would first fill a matrix of the result's size, and copy it."""
+    """`torch.mm` would first fill a matrix of the result's size, and copy it."""
     matrix = carrier.untyped_storage().compressed.sides[transposed]
-    bags = matrix.col_indices(), dense.detach().contiguous(), matrix.crow_indices()
-    return functional.embedding_bag(*bags, mode="sum", per_sample_weights=matrix.values(), include_last_offset=True)
+    return recycled(dense.new_empty(rows, dense.size(1))).addmm_(matrix, dense.detach().contiguous(), beta=0)
 
 
 sparse_product = define(

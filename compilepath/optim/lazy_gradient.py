@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from compilepath._compat import patches, storageless
 from compilepath._compat.autograd import NO_TORCH_FUNCTION, UNSCALE, tree_map_only, version_of
+from compilepath._compat.buffers import recycled
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.interrupts import deferred_interrupts
@@ -105,7 +106,7 @@ class LazyGradient(Tensor):
         if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs:  # as when the loss also reads the table directly
             total, held = reversed(args) if func is aten.add.Tensor and _is_untouched(args[0]) else args
             if _is_untouched(held) and held.contents.can_be_added_to(total):
-                return held.contents.add_to(total if func is aten.add_.Tensor else total.clone())
+                return held.contents.add_to(total if func is aten.add_.Tensor else _copy(total))
         if func is aten.isnan.default and _is_untouched(args[0]) and args[0].contents.is_finite():
             return torch.zeros_like(args[0].contents.like, dtype=torch.bool)  # anomaly detection asks at every step
         if func is aten.linalg_vector_norm.default and _is_untouched(args[0]) and args[1:] in ((), (2,)) and not kwargs:
@@ -165,6 +166,10 @@ def _scaled(calls: tuple[Call, ...], factor: Any) -> tuple[Call, ...]:
         scaled = tuple(call._replace(grad=call.grad * factor) for call in calls) if factor.isfinite() else ()
         _last_scaled[0] = calls, factor, version_of(factor), scaled
     return scaled
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return recycled(torch.empty_like(tensor)).copy_(tensor)
 
 
 def _give_memory(grad: LazyGradient) -> LazyGradient:

@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from compilepath._compat.tripwire import Tripwire, can_wire, memory_of
+from compilepath._compat.memory import is_alone
+from compilepath._compat.tripwire import Tripwire, memory_of
 from compilepath.embedding.launch import cpp
 from compilepath.embedding.targets import Sweep, Target
 from compilepath.errors import log
@@ -88,7 +89,7 @@ class RestingRows:
             self._header[0] = 0  # the first launch of a sweep reads addresses, and so comes here
 
     def _start(self, rest: Rest) -> bool:
-        if not all(can_wire(tensor) for state in self._states for tensor in state):
+        if not all(is_alone(tensor) for state in self._states for tensor in state):
             if not self._explained:
                 self._explained = True
                 log.warning("compilepath: every row of some tables is stepped while their optimizer state has a view.")

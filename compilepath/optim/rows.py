@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from compilepath._compat.buffers import recycled
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Target, Targets, UpdateArgs, group_targets
@@ -160,7 +161,7 @@ def run_own_updates(called: Sequence[TableSet], calls: Sequence[Call], valid: Te
 
 def dense_gradients(tables: Mapping[int, Tensor], called: Sequence[TableSet], calls: Sequence[Call]) -> list[Tensor]:
     """`tables` gives each one's shape and type, by the id of its parameter."""
-    grads = [table.new_zeros(table.shape) for table in tables.values()]
+    grads = [recycled(table.new_empty(table.shape)).zero_() for table in tables.values()]
     add_gradients(dict(zip(tables, grads)), called, calls)
     return grads
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from compilepath._compat.buffers import recycled
 from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_structure
 from compilepath.embedding.keys import KeyOrder
@@ -86,7 +87,7 @@ def _new_pooled(handle: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
 
 def _pool(handle: Tensor, *arguments: Any) -> Tensor:
     *bags, features = arguments[: len(Bags._fields) + 1]
-    tables, out = owner_of(handle).tables.select(features), _new_pooled(handle, *arguments)
+    tables, out = owner_of(handle).tables.select(features), recycled(_new_pooled(handle, *arguments))
     tables.kernels.pool(tables, usable_bags(*bags), out)
     return out
 
