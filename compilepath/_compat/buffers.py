@@ -3,21 +3,16 @@
 The C library gives them back to the system, and faulting their pages in again costs more than most operators do.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from compilepath._compat.memory import users_of
-from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 
 _empty_strided_cpu = require("torch:_C._dynamo.guards._empty_strided_cpu")
-_Wrapper = require("torch._inductor.codegen.wrapper:PythonWrapperCodegen")
-_write_header = require("torch._inductor.codegen.wrapper:PythonWrapperCodegen.write_header")
 
 _MIN_BYTES = 1 << 20  # 256 page faults. Finding a block costs as much as a few.
 _MAX_KEPT_BYTES = 1 << 30
@@ -41,18 +36,6 @@ def recycled(empty: Tensor) -> Tensor:
 
 def empty_strided_cpu(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
     return recycled(_empty_strided_cpu(size, stride, dtype))
-
-
-@contextlib.contextmanager
-def generating_recycling_code() -> Iterator[None]:
-    """Inductor's code then imports our `empty_strided_cpu` over its own, also when it comes from a cache."""
-
-    def write_header(wrapper: Any) -> None:
-        _write_header(wrapper)
-        wrapper.header.writeline(f"from {__name__} import empty_strided_cpu")
-
-    with swapped(_Wrapper, "write_header", write_header):
-        yield
 
 
 def _free_block(size: int) -> torch.UntypedStorage:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
+from compilepath._compat.cpp_builds import without_needless_probes
 from compilepath._compat.lowering import lower
 from compilepath._compat.old_inductor import with_empty_softmax
 from compilepath._compat.patches import swapped
@@ -83,7 +84,7 @@ def run_inductor(
     hook = "post_grad_custom_pre_pass"
     users_pass = settings.get(hook, getattr(_inductor_config, hook))
     ours = _Passes(passes, users_pass)
-    keywords = {"config_patches": {**settings, hook: ours}, **with_empty_softmax(settings)}
+    keywords = {"config_patches": {**without_needless_probes(), **settings, hook: ours}, **with_empty_softmax(settings)}
     # AOTAutograd's cache keeps no backward graph for compiled autograd. Nor does it keep the guard on a float that it
     # has compiled in, so it would serve one value's code for all the later ones.
     cached = lowers_backward and not any(map(_is_changing_float, graph.graph.nodes))

@@ -6,17 +6,32 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from compilepath._compat.buffers import generating_recycling_code
+from compilepath._compat import buffers, cpp_builds
 from compilepath._compat.old_inductor import for_every_size
+from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
 from compilepath.errors import describe_failure, warn_slow
 
 _compile_fx_inner = for_every_size(require("torch._inductor.compile_fx:compile_fx_inner"))
 _boxed = require("torch._functorch.aot_autograd:make_boxed_func")
 _shape_config = require("torch.fx.experimental:_config")
+_Wrapper = require("torch._inductor.codegen.wrapper:PythonWrapperCodegen")
+_write_header = require("torch._inductor.codegen.wrapper:PythonWrapperCodegen.write_header")
+
+# It rebinds two names of the generated module. As part of the code, it also holds when that comes from a cache.
+_OUR_HEADER = f"""
+from {buffers.__name__} import empty_strided_cpu
+from {cpp_builds.__name__} import JoinedCompile
+async_compile = JoinedCompile()
+"""
 
 
-@generating_recycling_code()
+def _write_our_header(wrapper: Any) -> None:
+    _write_header(wrapper)
+    wrapper.header.splice(_OUR_HEADER)
+
+
+@swapped(_Wrapper, "write_header", _write_our_header)
 def lower(
     passes: Callable[[fx.Graph], None],
     lowers_backward: bool,
@@ -30,6 +45,8 @@ def lower(
             return _boxed(graph)
         traced = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         inputs = [_with_symbolic_strides(*pair) for pair in zip(inputs, traced)]
+    if not any(isinstance(each, Tensor) and each.is_cuda for each in inputs):
+        cpp_builds.start_precompiling_header()
     untouched = copy.deepcopy(graph.graph)
     try:
         return _compile_fx_inner(graph, inputs, **keywords)
