@@ -65,13 +65,13 @@ def guard_or_fix_small_sizes(condition: bool | torch.SymBool) -> None:
 
 
 @contextmanager
-def fixing_small_sizes_on_failure() -> Iterator[None]:
-    """In a backend. torch is better tried on sizes from 2 up, and compiles some models only for those."""
+def fixing_small_sizes_on_failure(failure: type[Exception] = Exception) -> Iterator[None]:
+    """In a compilation. torch is better tried on sizes from 2 up, and compiles some models only for those."""
     try:
         yield
     except (RESTART, Warning):
         raise
-    except Exception:
+    except failure:
         _trace_again_with_small_sizes_fixed()
         raise
 

@@ -1,8 +1,9 @@
 """Lets Dynamo trace values at which it would break the graph."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
+from compilepath._compat.shapes import fixing_small_sizes_on_failure
 
 _dynamo_config = require("torch._dynamo:config")
 _fakes = require("torch._subclasses:fake_tensor")
@@ -18,6 +20,7 @@ _builtins = require("torch._dynamo.variables:builtin")
 _is_sparse = require("torch._dynamo.variables.builder:is_sparse_any")
 _always_static = require("torch._dynamo.variables.builder:tensor_always_has_static_shape")
 _fake_value = require("torch._dynamo.variables.builder:get_fake_value")
+_OperatorFailed = require("torch._dynamo.exc:TorchRuntimeError")
 _wrap_tensor = require("torch._dynamo.variables.builder:VariableBuilder.wrap_tensor")
 _AttrSource = require("torch._dynamo.source:AttrSource")
 _install_guard = require("torch._dynamo.guards:install_guard")
@@ -25,9 +28,14 @@ _Guards = require("torch._dynamo.guards:GuardBuilder")
 _Array = require("torch._dynamo.variables.tensor:NumpyNdarrayVariable")
 _call_on_array = require("torch._dynamo.variables.tensor:NumpyNdarrayVariable.call_method")
 _constant = require("torch._dynamo.variables:ConstantVariable.create")
+_Skipped = require("torch._dynamo.variables.functions:SkipFunctionVariable")
+_call_skipped = require("torch._dynamo.variables.functions:SkipFunctionVariable.call_function")
+_variable_for = require("torch._dynamo.variables.builder:SourcelessBuilder.create")
 require("torch._subclasses.fake_tensor:CONSTANT_NUMEL_LIMIT")
 require("torch._dynamo.variables.builder:handle_traced_output")
 
+# What is traced in place of functions that Dynamo skips. Models import them by name, so no patch would reach them.
+STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {}
 _LONGEST_CONSTANT = 64
 # A fake sparse tensor has no entries, so nothing may depend on their number.
 _SAFE_ATTRIBUTES = ("to", "mm", "matmul", "shape", "size", "device", "dtype", "is_sparse")
@@ -37,9 +45,11 @@ _SAFE_ATTRIBUTES = ("to", "mm", "matmul", "shape", "size", "device", "dtype", "i
 def ordinary_values() -> Iterator[None]:
     """Recurrent modules, fixed sparse matrices, and a few numbers that pass through NumPy. Under the compile lock."""
     with (
-        _dynamo_config.patch(allow_rnn=True),
+        # Dynamo would draw the numbers of `numpy.random` from torch's generator, so they would not be eager's.
+        _dynamo_config.patch(allow_rnn=True, use_numpy_random_stream=True),
         swapped(_fakes, "CONSTANT_NUMEL_LIMIT", _LONGEST_CONSTANT),
         swapped(_Array, "call_method", _call_folding_items),
+        swapped(_Skipped, "call_function", _call_stand_in),
         swapped(_builder, "is_sparse_any", _is_refused_as_sparse),
         swapped(_builder, "get_fake_value", _fake_result),
         swapped(_builder.VariableBuilder, "wrap_tensor", _wrap_with_guards),
@@ -54,6 +64,12 @@ def _call_folding_items(array: Any, translator: Any, name: str, args: Any, kwarg
     if name == "item" and not args and known is not None and known.numel() == 1:
         return _constant(known.item())
     return _call_on_array(array, translator, name, args, kwargs)
+
+
+def _call_stand_in(function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(function.value, FunctionType) and function.value in STAND_INS:
+        return _variable_for(translator, STAND_INS[function.value]).call_function(translator, args, kwargs)
+    return _call_skipped(function, translator, args, kwargs)
 
 
 def _wrap_with_guards(builder: Any, tensor: Tensor) -> Any:
@@ -76,7 +92,8 @@ def _fake_result(node: fx.Node, translator: Any, *args: Any, **kwargs: Any) -> A
         if _is_sparse(matrix) and not _is_sparse(dense):
             with translator.fake_mode:
                 return torch.mm(dense.new_empty(matrix.shape), dense)
-    return _fake_value(node, translator, *args, **kwargs)
+    with fixing_small_sizes_on_failure(_OperatorFailed):  # a size of 1 broadcasts only as a constant
+        return _fake_value(node, translator, *args, **kwargs)
 
 
 def _has_static_shape(tensor: Any, *args: Any, **kwargs: Any) -> Any:

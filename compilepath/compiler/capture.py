@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -86,15 +87,18 @@ class CompiledFunction:
         return self._call_whole(args, kwargs, may_compile=False)
 
     def _call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_compile: bool) -> Any:
-        unusual = self._unusual
+        unusual, python_random = self._unusual, random.getstate()
         while True:
             try:
                 output = self._call_cached(unusual, args, kwargs)
                 if output is NO_GRAPH and may_compile:
                     with frames.compile_lock:  # Dynamo's count of a whole graph's frames is not safe from other threads
                         output = self._call_or_compile(unusual, args, kwargs)
-            except OtherBranch as other:
-                unusual = other.after(unusual)
+            except Exception as error:
+                random.setstate(python_random)  # Dynamo draws the model's numbers ahead of a graph that may then refuse
+                if not isinstance(error, OtherBranch):
+                    raise
+                unusual = error.after(unusual)
                 continue
             if output is not NO_GRAPH:
                 self._unusual = unusual

@@ -15,8 +15,8 @@ _ONLY_AFTER_A_BREAK = r"Tensor\.item|[Dd]ynamic shape operator|[Dd]ata.dependent
 # The first pattern that matches gives the remedy.
 _BREAK_REMEDIES = {
     r"runs its own forward": "Remove that cause, and the module's lookups join the graph.",
-    r"packed or unbatched|PackedSequence|pack_padded": "Run the layer on the padded batch, and gather each last step.",
     r"[Ss]parse [Tt]ensor": "Build the sparse matrix outside the model, and only pass it to torch.sparse.mm.",
+    r"numpy.random|Random\.|mtrand": "Draw these numbers with torch, or in the loader.",
     r"numpy function|ndarray": "Write this line in torch, or compute it once in __init__.",
     r"[Dd]ata.dependent (branch|assert)|Could not guard on data-dependent": (
         "Compute both sides and choose with torch.where, or use torch.cond; do not branch on a tensor's contents."

@@ -9,7 +9,7 @@ from compilepath._compat import torchrec as private_torchrec
 
 _installing = threading.RLock()
 _waiting = {
-    "torch": ("nn.recurrent",),
+    "torch": ("nn.recurrent", "nn.packing"),
     "torchrec": (
         "torchrec.batch",
         "torchrec.jagged",

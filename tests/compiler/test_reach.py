@@ -1,11 +1,15 @@
 """Ordinary code that torch's compiler alone would not keep in one graph."""
 
+import random
+import warnings
+
 import numpy as np
 import pytest
 import torch
-from support import Pair, graphs_compiled, slow_warnings, training_state
+from support import Pair, graphs_compiled, loop_step, slow_warnings, training_state
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from without_inductor import UNDER_INDUCTOR
 
 import compilepath
@@ -52,6 +56,48 @@ def test_recurrent_layers_serve_every_size_and_length(name, route, request):
     compiled = graphs_compiled()
     pair.train([ids(40, 50)])
     assert graphs_compiled() == compiled
+
+
+class Histories(Recurrent):
+    def __init__(self, layer, carries=False, sorted_by_length=False, total_length=None):
+        super().__init__(layer, carries)
+        self.sorted_by_length, self.total_length = sorted_by_length, total_length
+
+    def forward(self, history, lengths):
+        first = None if self.first is None else self.first * history[None, :, :1]
+        packed = pack_padded_sequence(self.table(history), lengths, True, self.sorted_by_length)
+        steps, last = self.layer(packed, first)
+        steps, again = pad_packed_sequence(steps, True, 0.5, self.total_length)
+        weights = history[:, :1] / again[:, None]
+        loss = (steps.square().mean(1) * weights).mean() + sum((each * weights).mean() for each in last)
+        return loss, steps.detach()
+
+
+HISTORIES = {
+    "gru": lambda: Histories(lambda: nn.GRU(6, 5, batch_first=True), carries=True, total_length=8),
+    "lstm": lambda: Histories(lambda: nn.LSTM(6, 5, 2, bidirectional=True)),
+    "sorted": lambda: Histories(lambda: nn.RNN(6, 5, 2, dropout=0.3), carries=False, sorted_by_length=True),
+}
+
+
+@pytest.mark.parametrize(("name", "route"), list(zip(HISTORIES, ["step", "wrapper", "step"])))
+def test_packed_sequences_stay_in_the_graph(name, route, request):
+    if name != "gru" and not UNDER_INDUCTOR:
+        request.getfixturevalue("without_inductor")
+
+    def batch(size, longest):
+        lengths = torch.randint(1, longest + 1, (size,))
+        return ids(size, 7), lengths.sort(descending=True)[0] if name == "sorted" else lengths
+
+    pair = Pair(HISTORIES[name], adam, route).train([batch(9, 7)])
+    compiled = graphs_compiled()
+    pair.train([batch(12, 3), batch(30, 1), batch(5, 7)])
+    assert graphs_compiled() == compiled
+    for lengths, message in (([3, 2, 0], "from 1 to"), ([9, 2, 1], "from 1 to"), ([1, 2, 3], "decreasing")):
+        if name == "sorted" or message != "decreasing":
+            with pytest.raises(compilepath.InvalidBatchError, match=message):
+                pair.step(ids(3, 7), torch.tensor(lengths))
+    pair.check()
 
 
 class Steps(nn.Module):
@@ -247,3 +293,45 @@ class Unread(Packed):
 def test_a_penalty_on_a_table_whose_lookup_is_never_read(without_inductor):
     Pair(Unread, adam).train([ids(size, 7).float() for size in SIZES])
     assert graphs_compiled() == 1
+
+
+class Noisy(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.table, self.draw = nn.Embedding(ROWS, 4), draw
+
+    def forward(self, items):
+        rows = self.table(items[items > 0]) * self.draw()
+        return (2 * rows if rows.size(0) == 1 else rows).sum()
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: random.randint(1, 100), lambda: torch.from_numpy(np.random.randint(1, 100, size=(1,)))]
+)
+def test_python_and_numpy_draw_eagers_numbers_also_when_a_graph_refuses(draw, without_inductor):
+    pair, losses = Pair(lambda: Noisy(draw), adam), []
+    for step in (pair.step, lambda items: loop_step(pair.reference, pair.reference_optimizer, items)):
+        random.seed(0)
+        np.random.seed(0)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*outside the graph, because the forward pass")
+            losses.append([step(torch.tensor(items)) for items in ([1, 2, 3], [0, 0, 1], [2, 3, 4, 5])])
+    torch.testing.assert_close(*losses)
+    pair.check()
+
+
+class Weighed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(ROWS, 4)
+
+    def forward(self, items, weights):
+        return (self.table(items) * weights).square().mean()
+
+
+@pytest.mark.parametrize(("shape", "route"), [((1,), "step"), ((1, 4), "wrapper"), ((1, 1), "pipeline")])
+def test_an_argument_whose_first_size_is_one_broadcasts(shape, route, without_inductor):
+    pair = Pair(Weighed, adam, route).train([(ids(5), torch.rand(shape))])
+    compiled = graphs_compiled()
+    pair.train([(ids(size), torch.rand(shape)) for size in SIZES])
+    assert graphs_compiled() == compiled

@@ -64,7 +64,8 @@ def fuse_gru_layers(graph: fx.Graph) -> None:
     for node in calls_to(graph, recurrent_layer):
         layer = arguments_of(node)
         weights = (each.shape for each in map(example, layer["given"]) if each.dim() == 2)
-        if layer["mode"] == "GRU" and _are_served(*layer["given"]) and all(map(serves_weight, weights)):
+        is_padded_gru = layer["mode"] == "GRU" and layer["batch_sizes"] is None
+        if is_padded_gru and _are_served(*layer["given"]) and all(map(serves_weight, weights)):
             become(node, gru_layer, layer["given"], layer["bias"])
 
 
