@@ -1,9 +1,8 @@
 """Lets Dynamo trace values at which it would break the graph."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +10,9 @@ from torch import Tensor, fx
 
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
+from compilepath._compat.respelled import RESPELLED
 from compilepath._compat.shapes import fixing_small_sizes_on_failure
+from compilepath._compat.stand_ins import tracing_stand_ins
 
 _dynamo_config = require("torch._dynamo:config")
 _fakes = require("torch._subclasses:fake_tensor")
@@ -28,14 +29,9 @@ _Guards = require("torch._dynamo.guards:GuardBuilder")
 _Array = require("torch._dynamo.variables.tensor:NumpyNdarrayVariable")
 _call_on_array = require("torch._dynamo.variables.tensor:NumpyNdarrayVariable.call_method")
 _constant = require("torch._dynamo.variables:ConstantVariable.create")
-_Skipped = require("torch._dynamo.variables.functions:SkipFunctionVariable")
-_call_skipped = require("torch._dynamo.variables.functions:SkipFunctionVariable.call_function")
-_variable_for = require("torch._dynamo.variables.builder:SourcelessBuilder.create")
 require("torch._subclasses.fake_tensor:CONSTANT_NUMEL_LIMIT")
 require("torch._dynamo.variables.builder:handle_traced_output")
 
-# What is traced in place of functions that Dynamo skips. Models import them by name, so no patch would reach them.
-STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {}
 _LONGEST_CONSTANT = 64
 # A fake sparse tensor has no entries, so nothing may depend on their number.
 _SAFE_ATTRIBUTES = ("to", "mm", "matmul", "shape", "size", "device", "dtype", "is_sparse")
@@ -49,7 +45,7 @@ def ordinary_values() -> Iterator[None]:
         _dynamo_config.patch(allow_rnn=True, use_numpy_random_stream=True),
         swapped(_fakes, "CONSTANT_NUMEL_LIMIT", _LONGEST_CONSTANT),
         swapped(_Array, "call_method", _call_folding_items),
-        swapped(_Skipped, "call_function", _call_stand_in),
+        tracing_stand_ins(),
         swapped(_builder, "is_sparse_any", _is_refused_as_sparse),
         swapped(_builder, "get_fake_value", _fake_result),
         swapped(_builder.VariableBuilder, "wrap_tensor", _wrap_with_guards),
@@ -66,12 +62,6 @@ def _call_folding_items(array: Any, translator: Any, name: str, args: Any, kwarg
     return _call_on_array(array, translator, name, args, kwargs)
 
 
-def _call_stand_in(function: Any, translator: Any, args: Any, kwargs: Any) -> Any:
-    if isinstance(function.value, FunctionType) and function.value in STAND_INS:
-        return _variable_for(translator, STAND_INS[function.value]).call_function(translator, args, kwargs)
-    return _call_skipped(function, translator, args, kwargs)
-
-
 def _wrap_with_guards(builder: Any, tensor: Tensor) -> Any:
     """The usual guard on a tensor always fails for a sparse one."""
     variable = _wrap_tensor(builder, tensor)
@@ -86,7 +76,9 @@ def _wrap_with_guards(builder: Any, tensor: Tensor) -> Any:
 
 
 def _fake_result(node: fx.Node, translator: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.sparse.mm` has no fake kernel."""
+    """Dynamo asks this of each node as it adds it. `torch.sparse.mm` has no fake kernel."""
+    if node.op in ("call_function", "call_method") and node.target in RESPELLED and "out" not in node.kwargs:
+        node.op, node.target = "call_function", RESPELLED[node.target]
     if node.target in (torch.sparse.mm, torch.spmm) and len(node.all_input_nodes) == len(node.args) == 2:
         matrix, dense = (each.meta["example_value"] for each in node.all_input_nodes)
         if _is_sparse(matrix) and not _is_sparse(dense):

@@ -335,3 +335,45 @@ def test_an_argument_whose_first_size_is_one_broadcasts(shape, route, without_in
     compiled = graphs_compiled()
     pair.train([(ids(size), torch.rand(shape)) for size in SIZES])
     assert graphs_compiled() == compiled
+
+
+SPELLINGS = {
+    "masked_select": lambda rows, items: (
+        torch.masked_select(rows, (items > 3)[..., None]).view(-1, 4) + torch.arange(4)
+    ),
+    "fill_diagonal": lambda rows, items: (rows[:, 0] @ rows[:, 1].T).fill_diagonal_(-9).softmax(1),
+    "take_along_dim": lambda rows, items: rows.take_along_dim(items[..., None] % 3 - 1, dim=-2),
+}
+
+
+class Spelled(nn.Module):
+    def __init__(self, spelling):
+        super().__init__()
+        self.table, self.spelling = nn.Embedding(ROWS, 4), spelling
+
+    def forward(self, items):
+        return self.spelling(self.table(items), items).square().mean()
+
+
+@pytest.mark.parametrize(("name", "route"), list(zip(SPELLINGS, ["step", "wrapper", "step"])))
+def test_functions_whose_cpp_would_fix_the_batch_size(name, route):
+    pair = Pair(lambda: Spelled(SPELLINGS[name]), adam, route).train([ids(9, 3), ids(14, 3)])
+    compiled = graphs_compiled()
+    pair.train([ids(size, 3) for size in SIZES])
+    assert graphs_compiled() == compiled
+
+
+class Unused(nn.Module):
+    """As in DeepCTR's ONN: the penalty is on all tables, though the rows of one lead nowhere."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(ROWS, 4) for _ in range(2))
+
+    def forward(self, items):
+        used, _ = (table(items).sum(1) for table in self.tables)
+        return used.mean() + sum(table.weight.square().sum() for table in self.tables)
+
+
+def test_a_table_that_only_a_penalty_trains_stays_in_the_graph(without_inductor):
+    Pair(Unused, adam).train([ids(size) for size in SIZES])

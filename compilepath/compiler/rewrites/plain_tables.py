@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from compilepath._compat.compiler import source_name, stand_for
 from compilepath._compat.operators import CHECKPOINT
+from compilepath.compiler.nodes import with_inputs
 from compilepath.compiler.rewrites.joined_lookups import in_groups
 from compilepath.compiler.rewrites.penalties import Penalty, penalty_from, replace_penalty
 from compilepath.frontend.module_lookup import ModuleSpec
@@ -60,8 +61,8 @@ def _served(position: int, node: fx.Node, weight: Tensor, kernels: str, takes_pe
     aliases = list(_aliases(node))
     uses = [(user, alias) for alias in aliases for user in alias.users if user.target is not CHECKPOINT]
     penalties = _penalties(node, weight) if takes_penalties else {}
-    if not any(user.users for user, _ in uses if user not in penalties):  # a sweep needs a lookup's gradient
-        penalties = {}
+    if penalties and not any(_reaches_output(user) for user, _ in uses if user not in penalties):
+        penalties = {}  # a sweep needs a lookup's gradient
     lookups = [use for use in uses if use[0] not in penalties]
     if isinstance(weight, nn.Parameter) and torch_tables.can_serve(lookups, weight, is_penalised=bool(penalties)):
         sparse = not penalties and all(torch_tables.arguments_of(user)["sparse"] for user, _ in lookups)
@@ -93,6 +94,10 @@ def _penalties(table: fx.Node, weight: Tensor) -> dict[fx.Node, Penalty]:
     if weight.dtype != torch.float32 or not weight.requires_grad:
         return {}
     return {user: penalty for user in table.users if (penalty := penalty_from(user, table))}
+
+
+def _reaches_output(node: fx.Node) -> bool:
+    return node in with_inputs([node.graph.output_node()])
 
 
 def _aliases(placeholder: fx.Node) -> Iterator[fx.Node]:

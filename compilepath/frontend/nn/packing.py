@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from compilepath._compat.values import STAND_INS
-from compilepath.embedding.ops.jagged import read_size
+from compilepath._compat.stand_ins import STAND_INS
+from compilepath.embedding.ops.jagged import positions_of_runs, read_size
 from compilepath.embedding.ops.ranges import asserted, within
 
 
@@ -25,13 +25,12 @@ def _pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted
         lengths = lengths * asserted(lengths.diff() <= 0, "with enforce_sorted, lengths must be in decreasing order")
     else:
         lengths, order = torch.sort(lengths, descending=True)
-    batch_sizes = (lengths > _count_to(read_size(lengths[0], "longest sequence"))[:, None]).sum(1)
-    ends, places = batch_sizes.cumsum(0), _count_to(read_size(lengths.sum(), "packed steps"))
-    step = torch.searchsorted(ends, places, right=True)
-    sample = places - (ends - batch_sizes)[step]
-    if order is not None:
-        sample, order = order[sample], order.to(input.device)
-    return rnn.PackedSequence(steps[step.to(input.device), sample.to(input.device)], batch_sizes, order)
+        order = order.to(input.device)
+        steps = steps.index_select(1, order)
+    step = _count_to(read_size(lengths[0], "longest sequence"))
+    batch_sizes = (step[:, None] < lengths).sum(1)
+    places = positions_of_runs(step * steps.size(1), batch_sizes, read_size(lengths.sum(), "packed steps"))
+    return rnn.PackedSequence(steps.flatten(0, 1)[places.to(input.device)], batch_sizes, order)
 
 
 def _pad(

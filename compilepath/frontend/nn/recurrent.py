@@ -116,8 +116,12 @@ def _fake_layer(
     return [steps.new_empty(1), output, *(each.new_empty(each.shape) for each in states)]
 
 
-def _run_backward(carrier: Tensor, given: list[Tensor], grads: list[Tensor], *layer: Any) -> list[Tensor]:
-    own, results = vars(carrier.untyped_storage()).pop("recorded", None) or _record(given, *layer, trains=True)
+def _run_backward(
+    carrier: Tensor, given: list[Tensor], grads: list[Tensor], batch_sizes: Tensor | None, mode: str, bias: bool
+) -> list[Tensor]:
+    own, results = vars(carrier.untyped_storage()).pop("recorded", None) or _record(
+        given, batch_sizes, mode, bias, True
+    )
     with recording_gradients(False):
         found = torch.autograd.grad(results, own, grads)
     return [each.clone(memory_format=torch.contiguous_format) for each in found]  # two biases may share one
