@@ -25,6 +25,7 @@ from compilepath.optim import rows, slots
 from compilepath.optim.fused_adam import fuse_adam, trains_compiled_model
 from compilepath.optim.planner import Access, RowPlan, Stage
 from compilepath.optim.rules import RULES
+from compilepath.optim.traced import steps_parameters_apart
 from compilepath.optim.unscaling import are_finite, divided, unscaled
 
 aten = torch.ops.aten
@@ -249,7 +250,7 @@ def _still_fits(table: Tensor, like: Tensor) -> bool:
 
 
 class _RowUpdate(NamedTuple):
-    updater: rows.RowUpdater
+    plan: RowPlan
     called: tuple[TableSet, ...]
     calls: tuple[Call, ...]
 
@@ -265,7 +266,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     closure = args[1] if len(args) == 2 else kwargs.get("closure")
     # Lightning's closure holds both passes. These optimizers call it first and once, but after any other hook.
-    if closure is not None and type(optimizer) in RULES and not slots.has_step_hooks(optimizer):
+    is_known = type(optimizer) in RULES or steps_parameters_apart(optimizer)
+    if closure is not None and is_known and not slots.has_step_hooks(optimizer):
         with torch.enable_grad():
             loss = closure()
         return (_plan_step(optimizer) or args[0],), {"closure": lambda: loss}
@@ -289,7 +291,7 @@ def _plan_step(optimizer: Optimizer) -> Optimizer | None:
     updates = _plan_row_updates(optimizer, held)
     if scale is not None:
         updates = [each._replace(calls=divided(each.calls, scale)) for each in updates]
-    by_row = {id(table) for update in updates for table in update.updater.tables}
+    by_row = {id(table) for update in updates for table in update.plan.updater.tables}
     others = [(table, grad) for table, grad in lazy if id(table) not in by_row]
     if isinstance(optimizer, torch.optim.SparseAdam):
         _made_sparse[optimizer] = [(table, _as_sparse(grad), grad) for table, grad in others]
@@ -325,7 +327,7 @@ def _plan_row_updates(optimizer: Optimizer, gradients: list[tuple[Tensor, _Conte
             plan = _new_plan(optimizer, together)
             if home:
                 home.remember(key, plan)
-        updates.append(_RowUpdate(plan.updater, first.called, first.calls))
+        updates.append(_RowUpdate(plan, first.called, first.calls))
     return updates
 
 
@@ -337,5 +339,5 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             table.grad = grad
     if updates := vars(args[0]).get(_ROW_UPDATES):
         with deferred_interrupts():
-            for updater, called, calls in updates:
-                updater.step(called, calls)
+            for plan, called, calls in updates:
+                plan.step(called, calls)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_hooks, attached_optimizers
+from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.errors import in_bytes, log
 from compilepath.guard import Guard
@@ -100,6 +101,7 @@ class UpdatePlan:
         self._trained = {id(each.parameter) for each in accesses if not attached_optimizers(each.parameter)}
         for optimizer in optimizers:
             self._read(optimizer)
+        self.traced = list(dict.fromkeys(each.traced for each in self.owners.values() if each.traced))
         self.decisions = [self._decide(access) for access in accesses]
         by_row = [each for each in self.decisions if each.method is Method.ROWS]
         if rows.overlap([each.access.parameter for each in by_row]):
@@ -116,8 +118,7 @@ class UpdatePlan:
     @property
     def steps_after(self) -> list[str]:
         """For each optimizer that steps after the graph, why."""
-        traced = dict.fromkeys(owner.traced for owner in self.owners.values())
-        return [each.reason for each in traced if isinstance(each, OwnStep)]
+        return [each.reason for each in self.traced if isinstance(each, OwnStep)]
 
     def log_dense_gradients(self, is_table: Callable[[Access], bool]) -> None:
         dense = [each for each in self.decisions if each.method is not Method.ROWS and is_table(each.access)]
@@ -129,7 +130,7 @@ class UpdatePlan:
     def _read(self, optimizer: Optimizer) -> None:
         try:
             self._require_no_step_hooks()
-            slots.read_owners(optimizer, self.guard, self.owners, self._trained if self._stage is Stage.GRAPH else None)
+            slots.read_owners(optimizer, self.guard, self.owners, self._trained, self._stage is Stage.GRAPH)
         except slots.NeedsEager as obstacle:
             self.obstacles.append(str(obstacle))
             for group in getattr(optimizer, "param_groups", ()):
@@ -212,7 +213,12 @@ class RowPlan(UpdatePlan):
         self.eager_tables = [each.access.parameter for each in self.decisions if each.method is Method.EAGER]
 
     def holds(self) -> bool:
-        return self.guard.holds() and self.updater.schedule.holds()
+        return self.guard.holds() and all(each.holds() for each in self.traced) and self.updater.schedule.holds()
+
+    def step(self, called: Sequence[TableSet], calls: Sequence[Call]) -> None:
+        self.updater.step(called, calls)
+        for traced in self.traced if self.updater.tables else ():
+            traced.commit()
 
 
 def _is_one_table(access: Access) -> bool:

@@ -14,7 +14,7 @@ from compilepath.guard import Guard
 from compilepath.optim.own_step import OwnStep
 from compilepath.optim.rules import RULES, Group, Rule
 from compilepath.optim.symbolic import Untraceable
-from compilepath.optim.traced import Delegates, TracedStep
+from compilepath.optim.traced import Delegates, TracedStep, steps_parameters_apart
 
 # Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
 CONTAINERS: dict[type, Callable[[Any], list[Optimizer]]] = {}
@@ -81,18 +81,18 @@ def plain_numbers(group: Group) -> Group:
 
 
 def read_owners(
-    outermost: Optimizer, guard: Guard, owners: dict[int, Owner], trained: Collection[int] | None = None
+    outermost: Optimizer, guard: Guard, owners: dict[int, Owner], trained: Collection[int], is_whole: bool
 ) -> None:
     """Adds to `owners`, by the id of each parameter of this ordinary optimizer.
 
-    Given the ids of the parameters that are `trained`, it traces an optimizer that has no rule.
+    One that has no rule is traced, with the last two arguments as in `TracedStep`.
     """
     for optimizer in _innermost([outermost], guard):
         traced, is_wrapper = None, isinstance(optimizer, tuple(CONTAINERS)) or "param_groups" not in vars(optimizer)
-        if trained is None or is_wrapper or not isinstance(optimizer, Optimizer):
+        if is_wrapper or not isinstance(optimizer, Optimizer) or not (is_whole or steps_parameters_apart(optimizer)):
             _require_rule(optimizer)
         elif type(optimizer) not in RULES:
-            traced = _traced(optimizer, trained)
+            traced = _traced(optimizer, trained, is_whole)
         for group in _groups(optimizer, guard):
             for parameter in guard.members(guard.item(group, "params")):
                 if id(parameter) in owners:
@@ -100,9 +100,9 @@ def read_owners(
                 owners[id(parameter)] = Owner(optimizer, group, in_backward=False, traced=traced)
 
 
-def _traced(optimizer: Optimizer, trained: Collection[int]) -> TracedStep | OwnStep:
+def _traced(optimizer: Optimizer, trained: Collection[int], is_whole: bool) -> TracedStep | OwnStep:
     try:
-        return TracedStep(optimizer, trained)
+        return TracedStep(optimizer, trained, is_whole)
     except Untraceable as cause:
         reason = f"the step of {type(optimizer).__name__} cannot be traced: {cause}"
         if isinstance(cause, Delegates):

@@ -67,11 +67,19 @@ class TracedRule(Rule):
         return [values[each] for each in self.results]
 
 
-class TracedStep:
-    """`trained` has the ids of the parameters that get a gradient. Raises `Untraceable`."""
+def steps_parameters_apart(optimizer: Optimizer) -> bool:
+    """Whether it is known to keep nothing that one parameter's step passes to another's, as torch's own do."""
+    return type(optimizer).__module__.startswith("torch.optim.") and type(optimizer) is not torch.optim.LBFGS
 
-    def __init__(self, optimizer: Optimizer, trained: Collection[int]) -> None:
-        self._optimizer, self._trained = optimizer, trained
+
+class TracedStep:
+    """`trained` has the ids of the parameters that get a gradient. Raises `Untraceable`.
+
+    Unless it `is_whole`, the optimizer itself steps the other parameters.
+    """
+
+    def __init__(self, optimizer: Optimizer, trained: Collection[int], is_whole: bool) -> None:
+        self._optimizer, self._trained, self._is_whole = optimizer, trained, is_whole
         holders = (vars(optimizer), *optimizer.param_groups)
         held = [value for holder in holders for key, value in holder.items() if key not in _SWAPPED]
         found = batches.find(held, (Optimizer, nn.Module), 2)
@@ -137,7 +145,8 @@ class TracedStep:
         states = [state for key, state in optimizer.state.items() if isinstance(key, Tensor)]
         wide = {name for state in states for name, each in state.items() if isinstance(each, Tensor) and each.dim()}
         for group in optimizer.param_groups:
-            stand_ins = [Symbolic(parameter, Term("parameter")) for parameter in group["params"]]
+            parameters = (each for each in group["params"] if self._is_whole or id(each) in self._trained)
+            stand_ins = [Symbolic(parameter, Term("parameter")) for parameter in parameters]
             one_by_one = {"foreach": False} if "foreach" in group else {}
             twin.param_groups.append(_copied(group, skipped=("params",)) | one_by_one | {"params": stand_ins})
             for each in stand_ins:

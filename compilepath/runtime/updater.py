@@ -47,12 +47,11 @@ class Updater:
         )
         schedules = (self._dense_immediate, self._dense_deferred, self._immediate.schedule, self._deferred.schedule)
         self._schedules = [schedule for schedule in schedules if schedule.slots]
-        self._traced = list(dict.fromkeys(each.traced for each in plan.owners.values() if each.traced))
         self._stepped = [slot.parameter for slot in (*self._dense_deferred.slots, *self._deferred.slots)]
         accumulates = training.accumulation.steps > 1
         # Then the host must know at once whether the batch was valid.
         is_fresh = any(slot.fresh for each in schedules for slot in each.slots)
-        counts_steps = bool(self._traced or plan.wrappers.schedules)
+        counts_steps = bool(plan.traced or plan.wrappers.schedules)
         self.awaits_checks = accumulates or is_fresh or training.scaling is not None or counts_steps
 
         dense = [each for each in plan.decisions if each.method is not Method.ROWS]
@@ -122,7 +121,7 @@ class Updater:
             and all(inputs[position] is parameter for position, parameter in self._bound)
             and all(id(inputs[each]) not in self.plan.owners for each in self.unowned if isinstance(each, int))
             and self.plan.guard.holds()
-            and all(traced.holds() for traced in self._traced)
+            and all(traced.holds() for traced in self.plan.traced)
             and all(schedule.holds() for schedule in self._schedules)
         )
 
@@ -156,7 +155,7 @@ class Updater:
             if part.slots:
                 part.commit(by)
         if accumulation.is_last and not overflowed and by > 0:
-            for traced in self._traced:
+            for traced in self.plan.traced:
                 traced.commit()
             self.plan.wrappers.finish_step(accumulation.grad_norm)
         if accumulation.steps > 1:

@@ -82,6 +82,33 @@ def test_trains_as_eager_under_a_schedule(name, request, monkeypatch):
     assert graphs_compiled() <= (2 if name in ("radam", "asgd", "anchored") else 1)
 
 
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_in_the_users_loop_torchs_own_need_no_dense_gradient(name, without_inductor, monkeypatch):
+    if name in ("nadam", "radam", "adamax", "adadelta", "asgd"):
+        monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
+    pair = pair_of(name, "wrapper")
+    schedules = [optim.lr_scheduler.ExponentialLR(each, 0.9) for each in pair.optimizers]
+    for number in range(9):
+        pair.train(batches(1, number))
+        for schedule in schedules:
+            schedule.step()
+
+
+def test_in_the_users_loop_with_a_closure_and_a_gradient_that_was_read(without_inductor):
+    pair = pair_of("nadam", "wrapper")
+    for number in range(5):
+        for model, optimizer in zip((pair.compiled, pair.reference), pair.optimizers):
+
+            def closure(model=model, number=number):
+                model.zero_grad()
+                model(batch(number))[0].backward()
+                if number % 2:
+                    next(model.parameters()).grad.clamp_(-0.01, 0.01)
+
+            optimizer.step(closure)
+        pair.check()
+
+
 @pytest.mark.parametrize(("route", "options"), [("pipeline", {}), ("step", {"kernels": "triton"})])
 def test_other_routes(route, options, without_inductor):
     pair_of("lion", route, **options).train(batches(3))
