@@ -38,14 +38,14 @@ static void stage(const Call& call, const Slot& extent, int64_t column, bool mea
     const int64_t* inverse = call.inverse + extent.inverse_row * call.samples;
     memset(staged, 0, extent.bags * DIM * sizeof(float));
     for (int64_t sample = 0; sample < call.samples; ++sample) {
-      prefetch_row<0>(grad + (sample + 8) * stride);
+      prefetch_row(grad + (sample + 8) * stride);
       Row sum = load(staged + inverse[sample] * DIM);
       add_scaled(sum, grad + sample * stride, 1.0f);
       store(staged + inverse[sample] * DIM, sum);
     }
   } else {
     for (int64_t bag = 0; bag < extent.bags; ++bag) {
-      prefetch_row<0>(grad + (bag + 8) * stride);
+      prefetch_row(grad + (bag + 8) * stride);
       store(staged + bag * DIM, load(grad + bag * stride));
     }
   }
@@ -85,7 +85,7 @@ EXPORT int64_t weight_gradient(const Call* the_call, const Feature* features, in
       for (int64_t bag = 0; bag < extent.bags; ++bag) {
         const Row grad = load(staged + bag * DIM);
         for (int64_t k = offsets[bag]; k < offsets[bag + 1]; ++k) {
-          prefetch_row<0>(feature.table + (int64_t)call.ids[min(k + AHEAD, last)] * DIM);
+          prefetch_row(feature.table + (int64_t)call.ids[min(k + AHEAD, last)] * DIM);
           out[k] += dot(grad, load(feature.table + (int64_t)call.ids[k] * DIM));
         }
       }
@@ -112,11 +112,11 @@ constexpr bool IS_ADAM = ACTION == SPARSE_ADAM || ACTION == PARTIAL_ROWWISE_ADAM
 
 INLINE void prefetch_for_update(const Table& table, int64_t id) {
   if (!UPDATES) return;
-  prefetch_row<1>(table.weights + id * DIM);
-  if (ACTION == ROWWISE_ADAGRAD) __builtin_prefetch(table.first_state + id, 1);
-  if (ACTION == ADAGRAD || IS_ADAM) prefetch_row<1>(table.first_state + id * DIM);
-  if (ACTION == SPARSE_ADAM) prefetch_row<1>(table.second_state + id * DIM);
-  if (ACTION == PARTIAL_ROWWISE_ADAM) __builtin_prefetch(table.second_state + id, 1);
+  prefetch_row(table.weights + id * DIM);
+  if (ACTION == ROWWISE_ADAGRAD) prefetch(table.first_state + id);
+  if (ACTION == ADAGRAD || IS_ADAM) prefetch_row(table.first_state + id * DIM);
+  if (ACTION == SPARSE_ADAM) prefetch_row(table.second_state + id * DIM);
+  if (ACTION == PARTIAL_ROWWISE_ADAM) prefetch(table.second_state + id);
 }
 
 INLINE void update(const Table& table, int64_t id, Row grad, const Coefficients& c) {

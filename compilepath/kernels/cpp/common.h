@@ -13,6 +13,10 @@ INLINE constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 INLINE bool is_finite(float value) { return __builtin_isfinite(value); }
 
+// Into the second cache, which keeps more misses in flight than the first. On Zen 4 that saves a fifth to a third of a
+// lookup, an update or a sweep.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // A row of `Bags.extents`.
 struct Slot {
   int64_t first_bag, bags, inverse_row;

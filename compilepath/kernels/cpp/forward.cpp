@@ -33,7 +33,7 @@ static void pool_bags(const Call& call, const Task& task, int64_t out_stride) {
   for (int64_t early = k; early <= min(k + AHEAD - 1, last); ++early) prefetch_stored(row_at(table, ids[early]));
   for (int64_t bag = task.begin; bag < task.end; ++bag) {
     Pooled* out = task.out + bag * out_stride;
-    if (!VARIABLE) prefetch_row<1>(out + 4 * out_stride);
+    if (!VARIABLE) prefetch_row(out + 4 * out_stride);
     const int64_t end = offsets[bag + 1], length = end - k;
     Row sum = zeros();
     for (; k < end; ++k) {

@@ -176,11 +176,11 @@ INLINE Floats square_root(Floats v) {
   return load_piece(lanes);
 }
 
-template <int FOR_WRITING, typename T>
+template <typename T>
 INLINE void prefetch_row(const T* row) {
   constexpr int bytes = DIM * sizeof(T);
-  _Pragma("GCC unroll 16") for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)row + at, FOR_WRITING);
-  if (bytes % 64 && 64 % bytes) __builtin_prefetch((const char*)row + bytes - 1, FOR_WRITING);
+  _Pragma("GCC unroll 16") for (int at = 0; at < bytes; at += 64) prefetch((const char*)row + at);
+  if (bytes % 64 && 64 % bytes) prefetch((const char*)row + bytes - 1);
 }
 
 // How many rows ahead to prefetch. A lookup meets its hot rows again and again, and those are in cache already, so it

@@ -5,8 +5,8 @@ constexpr int USED_BYTES = CODE_BITS ? SCALE_AND_BIAS_BYTES + (DIM * CODE_BITS +
 INLINE const uint8_t* row_at(const Element* table, int64_t id) { return (const uint8_t*)table + id * ROW_BYTES; }
 
 INLINE void prefetch_stored(const uint8_t* row) {
-  _Pragma("GCC unroll 16") for (int at = 0; at < USED_BYTES; at += 64) __builtin_prefetch(row + at);
-  if (ROW_BYTES % 64 && 64 % ROW_BYTES) __builtin_prefetch(row + USED_BYTES - 1);
+  _Pragma("GCC unroll 16") for (int at = 0; at < USED_BYTES; at += 64) prefetch(row + at);
+  if (ROW_BYTES % 64 && 64 % ROW_BYTES) prefetch(row + USED_BYTES - 1);
 }
 
 #if CODE_BITS

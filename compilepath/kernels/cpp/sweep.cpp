@@ -21,7 +21,6 @@ struct Table {
 
 constexpr int64_t TASK_LINES = 4096;
 constexpr int LINES_IN_FLIGHT = 32;
-constexpr int SECOND_CACHE = 2;  // it keeps more misses in flight than the first: 30% less time on Zen 4
 constexpr int STEPS_BETWEEN_TRIES = 8;  // a try costs as much arithmetic as a step
 constexpr float HALF_SPACING = 0x1p-25f;  // a float that gains less than this share of itself stays as it is
 constexpr int STATE_ROOM = max(STATES, 1);
@@ -160,11 +159,11 @@ static void step_moving(const Table table, Gradient gradient, int64_t begin, int
     for (uint64_t bits = table.moving[word / 64]; bits; bits &= bits - 1)
       if (word + __builtin_ctzll(bits) < end) moving[count++] = word - begin + __builtin_ctzll(bits);
 
-  const auto prefetch = [&](int64_t k) __attribute__((always_inline)) {
+  const auto prefetch_line = [&](int64_t k) __attribute__((always_inline)) {
     const int64_t index = begin + moving[k];
-    __builtin_prefetch(table.weights + index * DIM, 0, SECOND_CACHE);
-    for (int s = 0; s < STATES; ++s) __builtin_prefetch(table.state[s] + index * DIM, 0, SECOND_CACHE);
-    __builtin_prefetch(table.written + index);
+    prefetch(table.weights + index * DIM);
+    for (int s = 0; s < STATES; ++s) prefetch(table.state[s] + index * DIM);
+    prefetch(table.written + index);
   };
   int64_t shrunk = begin;
   const auto shrink_up_to = [&](int64_t index) __attribute__((always_inline)) {
@@ -177,9 +176,9 @@ static void step_moving(const Table table, Gradient gradient, int64_t begin, int
     shrunk = index + 1;
   };
 
-  for (int64_t k = 0; k < min(LINES_IN_FLIGHT, count); ++k) prefetch(k);
+  for (int64_t k = 0; k < min(LINES_IN_FLIGHT, count); ++k) prefetch_line(k);
   for (int64_t k = 0; k < count; ++k) {
-    prefetch(min(k + LINES_IN_FLIGHT, count - 1));
+    prefetch_line(min(k + LINES_IN_FLIGHT, count - 1));
     const int64_t index = begin + moving[k];
     shrink_up_to(index);
     Line line(table, index, clock.decay[table.written[index]]);
