@@ -13,7 +13,7 @@ from compilepath import distributed
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.settings import Settings
 from compilepath.frontend.nn.methods import gains_by_compiling, own_methods
-from compilepath.optim.lazy_gradient import watch_optimizers
+from compilepath.optim.user_step import watch_optimizers
 from compilepath.runtime.forward import ForwardBackend
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])

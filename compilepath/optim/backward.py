@@ -24,6 +24,7 @@ from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows
 from compilepath.optim.lazy_gradient import lazy_gradients
 from compilepath.optim.planner import Access, RowPlan, Stage
+from compilepath.optim.user_step import watch_optimizers
 
 
 def _plan_for(called: Sequence[TableSet]) -> RowPlan:
@@ -98,6 +99,7 @@ class _Pass:
 
 def _gradients(tables: Sequence[Tensor], received: Sequence[_Received]) -> list[Tensor]:
     called, calls = [each.tables for each in received], [each.call for each in received]
+    watch_optimizers()
     grads = lazy_gradients(tables, called, calls)
     for index, table in enumerate(tables):
         attached = attached_optimizers(table)

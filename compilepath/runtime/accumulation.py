@@ -9,6 +9,7 @@ from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.optim.lazy_gradient import lazy_gradients
 from compilepath.optim.rows import CallKeeper
+from compilepath.optim.user_step import watch_optimizers
 
 
 class Accumulation:
@@ -79,7 +80,10 @@ class Accumulation:
     def _table_sums(self) -> list[tuple[Tensor, Tensor]]:
         """Each table whose batches are held, and a gradient that is computed only if it is read."""
         tables = list(self._held_tables.values())
-        return list(zip(tables, lazy_gradients(tables, self.called, self.calls))) if tables else []
+        if not tables:
+            return []
+        watch_optimizers()
+        return list(zip(tables, lazy_gradients(tables, self.called, self.calls)))
 
     def _dense_sums(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that waits with a dense gradient, and that gradient."""
