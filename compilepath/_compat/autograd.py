@@ -15,6 +15,7 @@ from compilepath._compat.probe import require
 current_backward_id: Callable[[], int] = require("torch:_C._current_graph_task_id")
 tree_map_only = require("torch.utils._pytree:tree_map_only")
 UNSCALE = require("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")  # `GradScaler` calls it
+ZERO_EACH = require("torch:ops.aten._foreach_zero_.default")
 NO_TORCH_FUNCTION = require("torch:_C._disabled_torch_function_impl")
 add_to_each = require("torch:_foreach_add_")
 version_of: Callable[[Tensor], int] = require("torch:Tensor._version.__get__")

@@ -233,6 +233,7 @@ def stand_for(placeholder: fx.Node, tensor: Tensor) -> Tensor:
     """Makes an input of Dynamo's graph take this tensor, of fixed size, in place of what it was traced with."""
     placeholder.meta["example_value"] = _tracing_context().fake_mode.from_tensor(tensor, static_shapes=True)
     placeholder.meta["tensor_dict"] = {}
+    placeholder._dynamo_source = getattr(placeholder, "_dynamo_source", None)  # type: ignore[attr-defined]
     return tensor
 
 

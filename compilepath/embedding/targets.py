@@ -182,6 +182,16 @@ class UpdateArgs(NamedTuple):
     valid: Tensor | None = None  # when false, nothing is written
 
 
+class PenaltyArgs(NamedTuple):
+    """For each target of a sweep, its gradient also has its factor times its weights."""
+
+    factors: Tensor
+    weights: Sequence[Tensor]  # the table itself, or a copy of it
+
+    def addresses(self) -> Tensor:
+        return descriptor([[each.data_ptr()] for each in self.weights], self.factors.device)
+
+
 def group_targets(called: Sequence[TableSet], targets: Sequence[Target]) -> Targets:
     """Gathers each table's uses over all features and calls, so that its rows get one merged update."""
     readings: dict[int, dict[TableSpec, list[_Reading]]] = defaultdict(lambda: defaultdict(list))

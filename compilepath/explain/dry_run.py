@@ -16,6 +16,7 @@ from compilepath._compat.compiler import NOT_ONE_GRAPH
 from compilepath.compiler.capture import CompiledFunction
 from compilepath.compiler.rewrites import with_rewrites
 from compilepath.compiler.rewrites.attention import padded_attentions
+from compilepath.compiler.rewrites.penalties import PenaltyRoute
 from compilepath.compiler.settings import Settings
 from compilepath.embedding.launch.select import check_choice
 from compilepath.errors import CompilerFailed, SlowPathWarning
@@ -142,9 +143,8 @@ class _RecordingBackend:
         self.inputs = GraphInputs()
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return with_rewrites(
-            graph, inputs, Settings(self.compilepath_kernels), self._compile, takes_penalties=self.is_step
-        )
+        penalties = PenaltyRoute.SWEPT if self.is_step else PenaltyRoute.LAZY
+        return with_rewrites(graph, inputs, Settings(self.compilepath_kernels), self._compile, penalties)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.inputs.add(graph, inputs)

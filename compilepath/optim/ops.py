@@ -11,7 +11,7 @@ from torch import Tensor
 from compilepath.embedding.batch import Call
 from compilepath.embedding.ops.lookup import usable_call
 from compilepath.kernels.library import define, owner_of
-from compilepath.optim import sweeps
+from compilepath.optim.penalties import sum_of_squares as _sum_of_squares
 
 _CALLS = (
     "Tensor? penalties, Tensor[] grads, Tensor[] ids, Tensor[] offsets, "
@@ -53,7 +53,7 @@ squared_norm = define(
 # Of a whole table, for a penalty in the loss. `site` is as in `pool`.
 sum_of_squares = define(
     "sum_of_squares(Tensor tables, int table, Device device, int site) -> Tensor",
-    lambda handle, table, device, site: sweeps.sum_of_squares(owner_of(handle).tables.weights[table]),
+    lambda handle, table, device, site: _sum_of_squares(owner_of(handle).tables.weights[table]),
     lambda handle, table, device, site: torch.empty((), dtype=torch.float32, device=device),
 )
 

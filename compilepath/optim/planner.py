@@ -15,6 +15,7 @@ from compilepath.errors import in_bytes, log
 from compilepath.guard import Guard
 from compilepath.optim import rows, slots
 from compilepath.optim.own_step import OwnStep
+from compilepath.optim.penalties import Penalties
 from compilepath.optim.rules import Rule
 from compilepath.optim.wrappers import Wrappers
 
@@ -215,8 +216,8 @@ class RowPlan(UpdatePlan):
     def holds(self) -> bool:
         return self.guard.holds() and all(each.holds() for each in self.traced) and self.updater.schedule.holds()
 
-    def step(self, called: Sequence[TableSet], calls: Sequence[Call]) -> None:
-        self.updater.step(called, calls)
+    def step(self, called: Sequence[TableSet], calls: Sequence[Call], penalties: Penalties) -> None:
+        self.updater.step(called, calls, penalties)
         for traced in self.traced if self.updater.tables else ():
             traced.commit()
 

@@ -16,10 +16,11 @@ from compilepath.embedding.targets import Target, Targets, UpdateArgs, group_tar
 from compilepath.kernels import transfers
 from compilepath.kernels.variant import Action
 from compilepath.optim.built_in import BuiltInUpdate
+from compilepath.optim.penalties import Penalties, added_squared_norm, for_sweep
 from compilepath.optim.rules import RowCoefficients
 from compilepath.optim.schedule import Schedule, Upload
 from compilepath.optim.slots import Slot
-from compilepath.optim.sweeps import Penalties, Sweeps, penalties_squared_norm
+from compilepath.optim.sweeps import Sweeps
 
 _REMEMBERED_CALL_PATTERNS = 64
 
@@ -93,11 +94,11 @@ class RowUpdater:
         choices = range(unknown + 1 if self.schedule.follows_step else 1)
         self._upload.put([self.schedule.coefficients(each) for each in choices], bad, self.tables[0].device)
 
-    def step(self, called: Sequence[TableSet], calls: Sequence[Call]) -> None:
+    def step(self, called: Sequence[TableSet], calls: Sequence[Call], penalties: Penalties | None = None) -> None:
         """A whole update, for a batch that is known to be valid."""
         if self.tables:
             self.prepare()
-            self.update(called, calls)
+            self.update(called, calls, penalties=penalties)
             self.commit()
 
     def commit(self, by: int = 1) -> None:
@@ -114,9 +115,9 @@ class RowUpdater:
     ) -> None:
         kernels, step = called[0].kernels, UpdateArgs(self._upload.tensor, scale, valid)
         if self._swept.tables:
-            targets, factors = self._swept.targets_of(called), penalties.of(self._swept.tables) if penalties else None
+            targets, added = self._swept.targets_of(called), for_sweep(penalties or {}, self._swept.tables)
             with self._sweeps.stepping(self.schedule, scale):
-                kernels.sweep(targets, calls, step, factors, self._swept.take_entries(targets, calls, scale))
+                kernels.sweep(targets, calls, step, added, self._swept.take_entries(targets, calls, scale))
             step = step._replace(coefficients=step.coefficients[: self._merged_coefficients])
         if self._merged.tables:
             targets = self._merged.targets_of(called)
@@ -128,7 +129,7 @@ class RowUpdater:
         parts = [part.squared_norm(called, calls) for part in (self._merged, self._swept) if part.tables]
         total = functools.reduce(torch.add, parts)
         if penalties and self._swept.tables:
-            return (total + penalties_squared_norm(penalties, self._swept.tables, called, calls)).clamp(min=0)
+            return (total + added_squared_norm(penalties, self._swept.tables, called, calls)).clamp(min=0)
         return total
 
 

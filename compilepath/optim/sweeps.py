@@ -5,13 +5,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from compilepath.embedding.batch import Call
-from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Sweep, Target
 from compilepath.kernels.formula import Formula
 from compilepath.kernels.variant import Action
@@ -19,46 +16,6 @@ from compilepath.optim import resting
 from compilepath.optim.rules import Rule
 from compilepath.optim.schedule import Schedule
 from compilepath.optim.slots import Slot
-
-_SUMMED_AT_ONCE = 1 << 20  # a longer dot product gathers visible rounding
-
-
-class Penalties(NamedTuple):
-    """What penalties on whole tables add to a step's gradients: each table times a factor."""
-
-    tables: Sequence[Tensor]
-    factors: Tensor
-
-    def of(self, tables: Sequence[Tensor]) -> Tensor:
-        """The whole factor of each."""
-        factors: dict[int, Tensor] = {}
-        for table, factor in zip(self.tables, self.factors.unbind()):
-            factors[id(table)] = factors[id(table)] + factor if id(table) in factors else factor
-        zero = self.factors.new_zeros(())
-        return torch.stack([factors.get(id(table), zero) for table in tables])
-
-
-def sum_of_squares(table: Tensor) -> Tensor:
-    return torch.stack([part.dot(part) for part in table.detach().view(-1).split(_SUMMED_AT_ONCE)]).sum()
-
-
-def penalties_squared_norm(
-    penalties: Penalties, tables: Sequence[Tensor], called: Sequence[TableSet], calls: Sequence[Call]
-) -> Tensor:
-    """What they add to the squared norm of these tables' gradients: |g + cW|² - |g|² = 2c<g, W> + c²|W|²."""
-    total, penalised = penalties.factors.new_zeros(()), set(map(id, penalties.tables))
-    products: dict[int, Tensor] = {}  # by call and column. A lookup is linear, so they add up to <g, W>.
-    for table, factor in zip(tables, penalties.of(tables)):
-        if id(table) not in penalised:
-            continue
-        total += factor * factor * sum_of_squares(table)
-        for index, (each, (bags, grad)) in enumerate(zip(called, calls)):
-            for _, feature in each.uses.get(id(table), ()):
-                if index not in products:
-                    each.kernels.pool(each, bags, pooled := grad.new_empty(grad.shape))
-                    products[index] = (pooled * grad).sum(0)
-                total += 2 * factor * products[index].narrow(0, feature.column, table.size(1)).sum()
-    return total
 
 
 @functools.cache

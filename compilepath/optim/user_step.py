@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,10 +18,10 @@ from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import slots
 from compilepath.optim.fused_adam import fuse_adam, trains_compiled_model
 from compilepath.optim.lazy_gradient import Contents, LazyGradient, is_untouched, still_fits
+from compilepath.optim.penalties import Penalties
 from compilepath.optim.planner import Access, RowPlan, Stage
 from compilepath.optim.rules import RULES
 from compilepath.optim.traced import steps_parameters_apart
-from compilepath.optim.unscaling import divided
 
 
 def watch_optimizers() -> None:
@@ -36,7 +37,8 @@ def _hook_optimizers() -> None:
 def _new_plan(optimizer: Optimizer, gradients: Sequence[tuple[Tensor, Contents]]) -> RowPlan:
     changed = "a table changed its shape, type or device after the backward pass"
     accesses = [
-        Access(table, needs_gradient="" if still_fits(table, each.like) else changed) for table, each in gradients
+        Access(table, needs_gradient="" if still_fits(table, each.like) else changed, penalised=bool(each.penalty))
+        for table, each in gradients
     ]
     plan = RowPlan(Stage.OPTIMIZER, [optimizer], accesses)
     for table in plan.updater.tables:
@@ -51,6 +53,7 @@ class _RowUpdate(NamedTuple):
     plan: RowPlan
     called: tuple[TableSet, ...]
     calls: tuple[Call, ...]
+    penalties: Penalties
 
 
 _explained: "WeakSet[Optimizer]" = WeakSet()
@@ -86,9 +89,11 @@ def _plan_step(optimizer: Optimizer) -> Optimizer | None:
     # `GradScaler` leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
     scale, overflowed = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", False)
     held = [] if overflowed else [(p, g.contents) for p, g in lazy if is_untouched(g) and g.contents.key == id(p)]
-    updates = _plan_row_updates(optimizer, held)
     if scale is not None:
-        updates = [each._replace(calls=divided(each.calls, scale)) for each in updates]
+        held, inverse = [(table, replace(contents)) for table, contents in held], scale.reciprocal()
+        for _, contents in held:
+            contents.scale(inverse)
+    updates = _plan_row_updates(optimizer, held)
     by_row = {id(table) for update in updates for table in update.plan.updater.tables}
     others = [(table, grad) for table, grad in lazy if id(table) not in by_row]
     if isinstance(optimizer, torch.optim.SparseAdam):
@@ -119,13 +124,20 @@ def _plan_row_updates(optimizer: Optimizer, gradients: list[tuple[Tensor, Conten
     for together in by_calls.values():
         first = together[0][1]
         # Kept with the tables, because a plan refers to its optimizer and so could not be keyed by it weakly.
-        home, key = first.called[0].origin(), (Stage.OPTIMIZER, id(optimizer), *(id(table) for table, _ in together))
+        home, key = (
+            first.called[0].origin(),
+            (Stage.OPTIMIZER, id(optimizer), *((id(table), bool(each.penalty)) for table, each in together)),
+        )
         plan = home.plans.get(key) if home else None
         if plan is None or not plan.holds():
             plan = _new_plan(optimizer, together)
             if home:
                 home.remember(key, plan)
-        updates.append(_RowUpdate(plan, first.called, first.calls))
+        updates.append(
+            _RowUpdate(
+                plan, first.called, first.calls, {id(table): each.penalty for table, each in together if each.penalty}
+            )
+        )
     return updates
 
 
@@ -137,14 +149,14 @@ def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             table.grad = grad
     if updates := vars(args[0]).get(_ROW_UPDATES):
         with deferred_interrupts():
-            for plan, called, calls in updates:
-                plan.step(called, calls)
+            for plan, called, calls, penalties in updates:
+                plan.step(called, calls, penalties)
 
 
 def _as_sparse(grad: LazyGradient) -> Tensor:
     """The batch's rows, and any others that were written to."""
     contents = grad.contents
-    if is_untouched(grad) and contents.calls:
+    if is_untouched(grad) and contents.calls and not contents.penalty:
         return contents.sparse()
     dense = grad.data
     present = dense.any(1)

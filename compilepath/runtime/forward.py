@@ -10,6 +10,7 @@ from torch import fx
 from compilepath._compat import shapes
 from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import Compiler, with_rewrites
+from compilepath.compiler.rewrites.penalties import PenaltyRoute
 from compilepath.compiler.settings import Settings
 from compilepath.embedding.undo import on_bad_batch
 from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
@@ -33,7 +34,7 @@ class ForwardBackend:
         shapes.keep_constant_sizes(graph, inputs)
         undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
         try:
-            return with_rewrites(graph, inputs, self.settings, self._compile)
+            return with_rewrites(graph, inputs, self.settings, self._compile, PenaltyRoute.LAZY)
         finally:
             undo()
 

@@ -9,6 +9,7 @@ from compilepath._compat.stances import backend_is_overridden
 from compilepath.compiler.capture import NO_GRAPH, CompiledFunction
 from compilepath.compiler.gradients import mark_loss, trace_gradients
 from compilepath.compiler.rewrites import with_rewrites
+from compilepath.compiler.rewrites.penalties import PenaltyRoute
 from compilepath.compiler.routes import SWITCHED_OFF, Cause, Hooks, Refusal, attempt, raising_when_run, require_tracing
 from compilepath.errors import OptimizerStateError
 from compilepath.runtime.program import Program
@@ -37,11 +38,12 @@ class StepBackend:
         self._training, self.compilepath_kernels = training, training.settings.kernels
 
     def __call__(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        settings, takes_penalties = (
+        settings, updates_at_once = (
             self._training.settings,
             self.holds_backward and self._training.accumulation.steps == 1,
         )
-        return raising_when_run(lambda: with_rewrites(forward, inputs, settings, self._compile, takes_penalties))
+        penalties = PenaltyRoute.SWEPT if updates_at_once else PenaltyRoute.DENSE
+        return raising_when_run(lambda: with_rewrites(forward, inputs, settings, self._compile, penalties))
 
     def _compile(self, forward: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         gradients = trace_gradients(forward, inputs, 1 / self._training.accumulation.steps)

@@ -15,9 +15,9 @@ from compilepath.kernels.library import new_handle, owner_if_handle
 from compilepath.optim import rows
 from compilepath.optim.built_in import BuiltInUpdate
 from compilepath.optim.hooks import ParameterHooks
+from compilepath.optim.penalties import Penalties, penalties_on
 from compilepath.optim.planner import SHARED_MEMORY, Decision, Method, UpdatePlan
 from compilepath.optim.schedule import Schedule, Upload
-from compilepath.optim.sweeps import Penalties
 from compilepath.optim.wrappers import Clipping
 from compilepath.runtime.cuda_graphs import outside
 from compilepath.runtime.training import Training
@@ -166,14 +166,14 @@ class Updater:
 
     def dense_gradients(self, calls: list[Call], factors: Tensor | None) -> list[Tensor]:
         grads = rows.dense_gradients({id(table): table for table in self._dense_tables}, self._called, calls)
-        if penalties := self._penalties(factors):
-            for grad, table, factor in zip(grads, self._dense_tables, penalties.of(self._dense_tables)):
-                if any(table is each for each in self._penalised):
-                    grad.addcmul_(table.detach(), factor)
+        penalties = self._penalties(factors)
+        for grad, table in zip(grads, self._dense_tables):
+            if penalty := penalties.get(id(table)):
+                grad.addcmul_(penalty.weights, penalty.factor)
         return grads
 
-    def _penalties(self, factors: Tensor | None) -> Penalties | None:
-        return None if factors is None else Penalties(self._penalised, factors)
+    def _penalties(self, factors: Tensor | None) -> Penalties:
+        return penalties_on(self._penalised, factors)
 
     def run_hooks(self, grads: list[Tensor]) -> list[Tensor]:
         return self._hooked.run(grads)

@@ -15,6 +15,7 @@ from compilepath.compiler.rewrites.dense import fuse_gru_layers, fuse_layers, fu
 from compilepath.compiler.rewrites.indices import check_indices
 from compilepath.compiler.rewrites.nested import swap_in_parts
 from compilepath.compiler.rewrites.padding import look_up_padded
+from compilepath.compiler.rewrites.penalties import PenaltyRoute, swap_in_sums
 from compilepath.compiler.rewrites.plain_tables import swap_in_handles
 from compilepath.compiler.rewrites.slices import join_slices
 from compilepath.compiler.rewrites.small_sizes import guard_small_sizes
@@ -40,12 +41,9 @@ def _rewrites_for(settings: Settings) -> list[Callable[[fx.Graph], None]]:
 
 
 def with_rewrites(
-    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler, takes_penalties: bool = False
+    graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler, penalties: PenaltyRoute
 ) -> Callable[..., Any]:
-    """Compiles the rewritten graph. The result takes the original's inputs.
-
-    `takes_penalties` if the graph will itself update the tables, before their weights change in any other way.
-    """
+    """Compiles the rewritten graph. The result takes the original's inputs."""
     check_assumptions = checker_of_assumptions(graph)
     take_graph(graph)
     with_parts = swap_in_parts(graph.graph, inputs)
@@ -56,7 +54,9 @@ def with_rewrites(
             attend_jagged(part.graph, settings.kernels)
     with_carriers = swap_in_matrices(graph.graph, inputs)
     inputs = with_carriers(inputs)
-    with_handles = swap_in_handles(graph, inputs, settings.kernels, takes_penalties)
+    with_sums = swap_in_sums(graph.graph, inputs) if penalties is PenaltyRoute.LAZY else list
+    inputs = with_sums(inputs)
+    with_handles = swap_in_handles(graph, inputs, settings.kernels, penalties is PenaltyRoute.SWEPT)
     for part in parts:
         for rewrite in _rewrites_for(settings):
             rewrite(part.graph)
@@ -67,6 +67,6 @@ def with_rewrites(
     def run(*arguments: Any) -> Any:
         if check_assumptions is not None:
             check_assumptions(arguments)
-        return compiled(*with_handles(with_carriers(with_parts(arguments))))
+        return compiled(*with_handles(with_sums(with_carriers(with_parts(arguments)))))
 
     return run

@@ -2,12 +2,18 @@
 
 import math
 import operator
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from compilepath.optim.ops import sum_of_squares
+from compilepath._compat.compiler import stand_for
+from compilepath.compiler.nodes import example
+from compilepath.frontend.nn import tables as torch_tables
+from compilepath.optim.lazy_gradient import SumsOfSquares
+from compilepath.optim.user_step import watch_optimizers
 
 _SQUARES = ("square", torch.square)
 _POWERS = ("pow", torch.pow, operator.pow)
@@ -16,7 +22,15 @@ _SUMS, _MEANS = ("sum", torch.sum), ("mean", torch.mean)
 _NORMS = {"norm": "p", torch.norm: "p", torch.linalg.vector_norm: "ord"}  # with the name of the order
 
 
-class Penalty(NamedTuple):
+class PenaltyRoute(Enum):
+    """How a penalty's gradient reaches a table."""
+
+    SWEPT = auto()  # the graph itself updates the table, before its weights can change in any other way
+    LAZY = auto()  # in the user's backward pass, as part of a lazy gradient
+    DENSE = auto()
+
+
+class PenaltyNodes(NamedTuple):
     """`result` is a multiple of the sum of a table's squares, or the root of that sum."""
 
     steps: list[fx.Node]  # from the table's user to the result
@@ -24,11 +38,18 @@ class Penalty(NamedTuple):
     is_root: bool = False
 
 
-def penalty_from(user: fx.Node, table: fx.Node) -> Penalty | None:
+def penalties_in_graph(table: fx.Node, weight: Tensor) -> dict[fx.Node, PenaltyNodes]:
+    """By the node that reads the table."""
+    if weight.dtype != torch.float32 or not weight.requires_grad:
+        return {}
+    return {user: penalty for user in table.users if (penalty := _penalty_from(user, table))}
+
+
+def _penalty_from(user: fx.Node, table: fx.Node) -> PenaltyNodes | None:
     if user.args[:1] != (table,):
         return None
     if user.target in _NORMS or user.target is torch.linalg.norm:
-        return Penalty([user], is_root=True) if _is_whole_l2_norm(user) else None
+        return PenaltyNodes([user], is_root=True) if _is_whole_l2_norm(user) else None
     others = user.args[1:]
     squares = user.target in _SQUARES or (user.target in _POWERS and others == (2,))
     if user.kwargs or not (squares or (user.target in _PRODUCTS and others == (table,))):
@@ -43,20 +64,21 @@ def penalty_from(user: fx.Node, table: fx.Node) -> Penalty | None:
     total = _only_user(steps[-1])
     if total is None or total.target not in (*_SUMS, *_MEANS) or len(total.args) > 1 or total.kwargs:
         return None
-    return Penalty([*steps, total], factor)
+    return PenaltyNodes([*steps, total], factor)
 
 
-def replace_penalty(penalty: Penalty, handle: fx.Node, table: int, weight: Tensor, site: int) -> None:
+def replace_penalty(penalty: PenaltyNodes, weight: Tensor, *squares: Any) -> None:
+    """`squares` is the function that gives the sum of the table's squares, and its arguments."""
     result = penalty.steps[-1]
-    graph, example = result.graph, result.meta["example_value"]
+    graph = result.graph
 
     def call(target: Any, *arguments: Any) -> fx.Node:
         node = graph.call_function(target, arguments)
-        node.meta["example_value"] = example
+        node.meta["example_value"] = example(result)
         return node
 
     with graph.inserting_before(result):
-        total = call(sum_of_squares, handle, table, weight.device, site)
+        total = call(*squares)
         if penalty.is_root:
             total = call(_root, total)
         else:
@@ -65,6 +87,42 @@ def replace_penalty(penalty: Penalty, handle: fx.Node, table: int, weight: Tenso
     result.replace_all_uses_with(total)
     for step in reversed(penalty.steps):
         graph.erase_node(step)
+
+
+def swap_in_sums(graph: fx.Graph, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
+    """For a graph whose backward pass the user runs. Its tables' sums of squares become one more input, last.
+
+    Returns the function that gives the graph's new inputs from its old ones.
+    """
+    placeholders = graph.find_nodes(op="placeholder")
+    found = {at: each for at, node in enumerate(placeholders) if (each := _sole_penalties(node, inputs[at]))}
+    if len({inputs[position].device for position in found}) != 1:
+        return list
+    with graph.inserting_after(placeholders[-1]):
+        sums = graph.placeholder("sums_of_squares")
+    stand_for(sums, inputs[next(iter(found))].new_empty(len(found), requires_grad=True))
+    for index, (position, penalties) in enumerate(found.items()):
+        torch_tables.densify_if_tied([(user, placeholders[position]) for user in placeholders[position].users])
+        for penalty in penalties:
+            replace_penalty(penalty, inputs[position], operator.getitem, sums, index)
+    watch_optimizers()
+
+    @torch.enable_grad()
+    def swap(arguments: Sequence[Any]) -> list[Any]:
+        return [*arguments, SumsOfSquares.apply(*(arguments[position] for position in found))]
+
+    return swap
+
+
+def _sole_penalties(table: fx.Node, weight: Any) -> list[PenaltyNodes]:
+    """None if anything but a lookup also reads the table, and so gives it a dense gradient or may write to it."""
+    if type(weight) is not nn.Parameter or weight.dim() != 2 or weight.is_sparse or not weight.is_contiguous():
+        return []
+    penalties = penalties_in_graph(table, weight)
+    lookups = [(user, table) for user in table.users if user not in penalties]
+    if not all(example(user).requires_grad for user in penalties):
+        return []
+    return list(penalties.values()) if not lookups or torch_tables.can_serve(lookups, weight, is_penalised=True) else []
 
 
 def _root(total: Tensor) -> Tensor:
@@ -77,7 +135,7 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 
 
 def _is_number(factor: object) -> bool:
-    value = factor.meta.get("example_value") if isinstance(factor, fx.Node) else factor
+    value = example(factor)
     if isinstance(value, Tensor):
         return value.dim() == 0 and value.dtype == torch.float32
     return isinstance(value, int | float | torch.SymInt | torch.SymFloat)

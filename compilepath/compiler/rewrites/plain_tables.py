@@ -12,10 +12,11 @@ from compilepath._compat.compiler import source_name, stand_for
 from compilepath._compat.operators import CHECKPOINT
 from compilepath.compiler.nodes import with_inputs
 from compilepath.compiler.rewrites.joined_lookups import in_groups
-from compilepath.compiler.rewrites.penalties import Penalty, penalty_from, replace_penalty
+from compilepath.compiler.rewrites.penalties import PenaltyNodes, penalties_in_graph, replace_penalty
 from compilepath.frontend.module_lookup import ModuleSpec
 from compilepath.frontend.nn import tables as torch_tables
 from compilepath.kernels.library import owner_of
+from compilepath.optim.ops import sum_of_squares
 
 
 class _Served(NamedTuple):
@@ -25,7 +26,7 @@ class _Served(NamedTuple):
     table: torch_tables.PlainTable
     aliases: list[fx.Node]
     lookups: list[fx.Node]
-    penalties: list[Penalty]
+    penalties: list[PenaltyNodes]
 
 
 def swap_in_handles(
@@ -60,7 +61,7 @@ def swap_in_handles(
 def _served(position: int, node: fx.Node, weight: Tensor, kernels: str, takes_penalties: bool) -> _Served | None:
     aliases = list(_aliases(node))
     uses = [(user, alias) for alias in aliases for user in alias.users if user.target is not CHECKPOINT]
-    penalties = _penalties(node, weight) if takes_penalties else {}
+    penalties = penalties_in_graph(node, weight) if takes_penalties else {}
     if penalties and not any(_reaches_output(user) for user, _ in uses if user not in penalties):
         penalties = {}  # a sweep needs a lookup's gradient
     lookups = [use for use in uses if use[0] not in penalties]
@@ -79,7 +80,8 @@ def _replace(served: Sequence[_Served], handle: Tensor, sites: Iterator[int]) ->
     groups = in_groups(placeholder.graph, list(table_of))
     for index, each in enumerate(served):
         for penalty in each.penalties:
-            replace_penalty(penalty, placeholder, index, tables.weights[index], next(sites))
+            weight = tables.weights[index]
+            replace_penalty(penalty, weight, sum_of_squares, placeholder, index, weight.device, next(sites))
         for alias in each.aliases:
             stand_for(alias, handle)
         if index:
@@ -87,13 +89,6 @@ def _replace(served: Sequence[_Served], handle: Tensor, sites: Iterator[int]) ->
             placeholder.graph.erase_node(each.aliases[0])
     for group in groups:
         torch_tables.replace([(lookup, table_of[lookup]) for lookup in group], tables, next(sites))
-
-
-def _penalties(table: fx.Node, weight: Tensor) -> dict[fx.Node, Penalty]:
-    """By the node that reads the table."""
-    if weight.dtype != torch.float32 or not weight.requires_grad:
-        return {}
-    return {user: penalty for user in table.users if (penalty := penalty_from(user, table))}
 
 
 def _reaches_output(node: fx.Node) -> bool:

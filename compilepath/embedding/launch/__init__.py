@@ -6,7 +6,7 @@ from torch import Tensor
 from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Targets, UpdateArgs
+from compilepath.embedding.targets import PenaltyArgs, Targets, UpdateArgs
 
 
 class Kernels(Protocol):
@@ -36,6 +36,11 @@ class Kernels(Protocol):
         """
 
     def sweep(
-        self, targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: Any = None
+        self,
+        targets: Targets,
+        calls: Sequence[Call],
+        step: UpdateArgs,
+        penalties: PenaltyArgs | None,
+        entries: Any = None,
     ) -> None:
-        """As `merge`, for targets with a `Sweep`. `penalties` has the share of each one's weights in its gradient."""
+        """As `merge`, for targets with a `Sweep`."""

@@ -15,7 +15,7 @@ from compilepath.embedding.launch.aten_check import between, positions
 from compilepath.embedding.launch.aten_check import check as check
 from compilepath.embedding.quantised import decode
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import TargetGroup, Targets, TargetTable, UpdateArgs
+from compilepath.embedding.targets import PenaltyArgs, TargetGroup, Targets, TargetTable, UpdateArgs
 from compilepath.kernels import transfers
 from compilepath.kernels.rounding import round_stochastically
 from compilepath.kernels.variant import STATES, Action, Decay
@@ -182,7 +182,7 @@ def _apply(action: Action, grad: Tensor, numbers: Tensor, weight: Tensor, *state
 
 
 def sweep(
-    targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: object = None
+    targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: PenaltyArgs | None, entries: object = None
 ) -> None:
     merged = {each.table.target_index: each for each in _merged(targets, calls, transfers.keep(targets.as_summed))}
     for (_, _, destination, state, how, *_), index, *_ in targets.tables:
@@ -193,7 +193,8 @@ def sweep(
         if rows := merged.get(index):
             grad = _sum_into(len(grad), rows.ids, rows.grads, rows.real)[:-1]
         if penalties is not None:
-            grad = torch.where(penalties[index] != 0, grad + penalties[index] * weight, grad)
+            factor = penalties.factors[index]
+            grad = torch.where(factor != 0, grad + factor * penalties.weights[index].data, grad)
         numbers = list(step.coefficients[how.first_coefficient :][: how.formula.coefficients])
         news = how.formula.apply(weight, grad if step.scale is None else grad * step.scale, olds, numbers)
         for tensor, new in zip(tensors, news):

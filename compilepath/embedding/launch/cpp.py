@@ -11,7 +11,7 @@ from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_contents
 from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Target, TargetGroup, Targets, UpdateArgs
+from compilepath.embedding.targets import PenaltyArgs, Target, TargetGroup, Targets, UpdateArgs
 from compilepath.errors import InvalidBatchError
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, plain_kernel, run
@@ -109,16 +109,15 @@ def merge(targets: Targets, calls: Sequence[Call], step: UpdateArgs, entries: No
 
 
 def sweep(
-    targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: Tensor | None, entries: None = None
+    targets: Targets, calls: Sequence[Call], step: UpdateArgs, penalties: PenaltyArgs | None, entries: None = None
 ) -> None:
-    kernels = [_sweep_kernel("sweep", 7, targets.formula_of(group), group.table_type) for group in targets.groups]
+    kernels = [_sweep_kernel("sweep", 8, targets.formula_of(group), group.table_type) for group in targets.groups]
+    added = (penalties.factors, penalties.addresses()) if penalties else (None, None)
     for group, collect, kernel in zip(targets.groups, _merge_launches(targets, calls, targets.as_summed), kernels):
         tables, count = _rows_for(group, targets.sweep_descriptor)
         collected = array("q", [0, 0, 0]) * count  # as `Collected` in rows.h
         collect(collected.buffer_info()[0])
-        run(
-            kernel, tables, count, collected.buffer_info()[0], *map(address, (step.coefficients, step.scale, penalties))
-        )
+        run(kernel, tables, count, collected.buffer_info()[0], *map(address, (step.coefficients, step.scale, *added)))
 
 
 def catch_up(targets: Sequence[Target], formula: Formula) -> None:

@@ -132,13 +132,17 @@ struct Line {
 
 struct Numbers {
   float coefficients[COEFFICIENTS], scale, penalty;
+  const Element* penalised;  // the weights that `penalty` multiplies
 };
 
 static void step_all(const Table table, Gradient gradient, int64_t begin, int64_t end, const Numbers numbers) {
   for (int64_t index = begin; index < end; ++index) {
     Line line(table, index, nullptr);
     Row grad = gradient.reaches(index) ? gradient.take(index) : zeros();
-    if (numbers.penalty != 0) EACH_PIECE(p) grad.piece[p] += line.weights.piece[p] * numbers.penalty;
+    if (numbers.penalty != 0) {
+      const Row penalised = load_line(numbers.penalised + line.at, line.count);
+      EACH_PIECE(p) grad.piece[p] += penalised.piece[p] * numbers.penalty;
+    }
     multiply(grad, numbers.scale);
     line.step(grad, numbers.coefficients);
     line.store_state();
@@ -221,10 +225,11 @@ static void share_out(const Table* tables, int64_t table_count, int64_t threads,
 }
 
 EXPORT int64_t sweep(const Table* tables, int64_t table_count, const Collected* collected, const float* coefficients,
-                     const float* scale, const float* penalties, int64_t threads) {
+                     const float* scale, const float* penalties, const Element* const* penalised, int64_t threads) {
   share_out(tables, table_count, threads, [&](int64_t t, int64_t begin, int64_t end) {
     const Table& table = tables[t];
-    Numbers numbers = {{}, scale ? *scale : 1.0f, penalties ? penalties[table.index] : 0.0f};
+    Numbers numbers = {{}, scale ? *scale : 1.0f, 0.0f, nullptr};
+    if (penalties) numbers.penalty = penalties[table.index], numbers.penalised = penalised[table.index];
     memcpy(numbers.coefficients, coefficients + table.first_coefficient, sizeof numbers.coefficients);
     const auto step = table.clock && table.clock->now ? step_moving : step_all;
     step(table, Gradient(collected[t], table.dim, begin), begin, end, numbers);

@@ -60,7 +60,9 @@ def _elements(address: tl.tensor, at: tl.tensor, TABLE_TYPE: tl.constexpr) -> tl
     return row_at(address, at, TABLE_TYPE, 1, 1)
 
 
-@triton.jit(do_not_specialize_on_alignment=["bounds", "tables", "coefficients", "scale", "valid", "penalties"])
+@triton.jit(
+    do_not_specialize_on_alignment=["bounds", "tables", "coefficients", "scale", "valid", "penalties", "penalised"]
+)
 def sweep(
     bounds: tl.tensor,
     runs: tl.tensor,
@@ -71,6 +73,7 @@ def sweep(
     scale: tl.tensor,
     valid: tl.tensor,
     penalties: tl.tensor,
+    penalised: tl.tensor,
     FORMULA: tl.constexpr,
     STATES: tl.constexpr,
     TABLE_TYPE: tl.constexpr,
@@ -107,7 +110,8 @@ def sweep(
             state2 = read(_elements(tl.load(table + 3), at, TABLE_TYPE), at < end, TABLE_TYPE)
         if penalties is not None:
             penalty = tl.load(penalties + tl.load(table + 7))
-            grad = tl.where(penalty != 0, grad + penalty * weight, grad)
+            source = _elements(tl.load(penalised + tl.load(table + 7)), at, TABLE_TYPE)
+            grad = tl.where(penalty != 0, grad + penalty * read(source, at < end, TABLE_TYPE), grad)
         if scale is not None:
             grad *= tl.load(scale)
         weight, state0, state1, state2 = FORMULA(

@@ -16,7 +16,7 @@ from compilepath.embedding.launch import aten
 from compilepath.embedding.launch.triton import launch, trial, tuning
 from compilepath.embedding.launch.triton.scratch import backward_variants
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Targets, UpdateArgs
+from compilepath.embedding.targets import PenaltyArgs, Targets, UpdateArgs
 from compilepath.errors import warn_slow
 from compilepath.kernels.triton.tiles import Build, Tile, untuned
 from compilepath.kernels.variant import Action, Variant
@@ -62,7 +62,7 @@ def sweep(
     targets: Targets,
     calls: Sequence[Call],
     step: UpdateArgs,
-    penalties: Tensor | None,
+    penalties: PenaltyArgs | None,
     entries: launch.Entries | None = None,
 ) -> None:
     if builds := _builds(backward_variants(targets, calls, step), targets.device):

@@ -18,7 +18,7 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.launch.aten_check import bag_and_key_offsets, conclude
 from compilepath.embedding.launch.triton import scratch
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import Target, Targets, UpdateArgs, group_targets
+from compilepath.embedding.targets import PenaltyArgs, Target, Targets, UpdateArgs, group_targets
 from compilepath.kernels import transfers
 from compilepath.kernels.triton import backward, forward
 from compilepath.kernels.triton import check as checking
@@ -238,20 +238,21 @@ def sweep(
     targets: Targets,
     calls: Sequence[Call],
     step: UpdateArgs,
-    penalties: Tensor | None,
+    penalties: PenaltyArgs | None,
     entries: Entries | None = None,
     builds: Builds = None,
 ) -> None:
     builds = builds or _untuned(targets, calls, step)
     entries = entries or sorted_entries(targets, calls, builds)
     collected = act_on_runs(targets, entries, transfers.keep(targets.as_summed), builds, None)
+    added = (penalties.factors, penalties.addresses()) if penalties else (None, None)
     for index, (group, sums) in enumerate(zip(targets.groups, collected)):
         formula, tables = targets.formula_of(group), transfers.keep(targets.sweep_descriptor)[group.tables]
         elements = max(each.table.rows for each in targets.tables[group.tables]) * group.dim
         _launch(
             sweeping.sweep,
             (_parts(elements, _SWEPT_AT_ONCE, len(tables)), len(tables)),
-            *(entries.bounds[index:], entries.runs, entries.run_keys, sums, tables, *step, penalties),
+            *(entries.bounds[index:], entries.runs, entries.run_keys, sums, tables, *step, *added),
             FORMULA=sweeping.jit_formula(formula),
             STATES=formula.states,
             TABLE_TYPE=TABLE_TYPES.index(group.table_type),
