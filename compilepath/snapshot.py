@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -118,13 +119,29 @@ class _ModelSnapshot(Snapshot):
         self.add(vars(tensor))
 
 
+class RandomState:
+    """Of Python's, NumPy's and torch's generators on the host."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def is_current(self) -> bool:
+        now = RandomState()
+        is_same = now._python == self._python and all(map(np.array_equal, now._numpy, self._numpy))
+        return is_same and torch.equal(now._torch, self._torch)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+
+
 @contextmanager
 def restored(*roots: Any, optimizer_state: bool = True) -> Iterator[None]:
     """Inside the block no tensor has a gradient. Afterwards the roots and the random generators are as before."""
     snapshot = _ModelSnapshot(optimizer_state)
     snapshot.add(roots, reach=1)
-    python, numpy = random.getstate(), sys.modules.get("numpy")
-    numbers = numpy.random.get_state() if numpy else None
+    on_host = RandomState()
     with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
         try:
             for tensor in snapshot.gradients:
@@ -136,9 +153,7 @@ def restored(*roots: Any, optimizer_state: bool = True) -> Iterator[None]:
                 tensor.grad = grad
             for generator, state in snapshot.generators.items():
                 generator.set_state(state)
-            random.setstate(python)
-            if numpy:
-                numpy.random.set_state(numbers)
+            on_host.restore()
 
 
 def _is_at(tensor: Tensor, alias: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from compilepath._compat.probe import require
 
 ATTACHED_OPTIMIZERS = "_in_backward_optimizers"
+OPTIMIZER_HOOKS_SUFFIX = "_hooks"  # of the attributes that hold them
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_MODULE_HOOKS = [require(f"torch.nn.modules.module:_global{name}") for name in _MODULE_HOOKS]
@@ -57,6 +58,12 @@ def has_own_step(optimizer: Optimizer) -> bool:
     """Whether something other than a learning-rate scheduler replaced this instance's `step`."""
     step = vars(optimizer).get("step")
     return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+
+
+def is_outermost_step(optimizer: Optimizer) -> bool:
+    """Called by a step hook. False in the `super().step()` of a subclass, which runs the hooks again."""
+    running = sys._getframe(2).f_locals.get("func")
+    return running is not None and running is getattr(type(optimizer).step, "__wrapped__", None)
 
 
 def note_step_taken(optimizer: Optimizer) -> None:

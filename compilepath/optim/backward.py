@@ -23,16 +23,23 @@ from compilepath.errors import warn_slow
 from compilepath.interrupts import deferred_interrupts
 from compilepath.optim import rows
 from compilepath.optim.lazy_gradient import lazy_gradients
-from compilepath.optim.planner import Access, RowPlan, Stage
+from compilepath.optim.planner import Access, Method, Stage, UpdatePlan
 from compilepath.optim.user_step import watch_optimizers
 
 
-def _plan_for(called: Sequence[TableSet]) -> RowPlan:
+class _BackwardPlan(UpdatePlan):
+    def __init__(self, called: Sequence[TableSet]) -> None:
+        tables = {id(table): table for each in called for table in each.parameters if table.requires_grad}
+        super().__init__(Stage.BACKWARD, (), map(Access, tables.values()))
+        self.updater = rows.RowUpdater(self.slots_for(Method.ROWS, in_backward=True))
+        self.eager_tables = [each.access.parameter for each in self.decisions if each.method is Method.EAGER]
+
+
+def _plan_for(called: Sequence[TableSet]) -> _BackwardPlan:
     key = (Stage.BACKWARD, *dict.fromkeys(called))
     plan = called[0].plans.get(key)
-    if plan is None or not plan.holds():
-        tables = {id(table): table for each in called for table in each.parameters if table.requires_grad}
-        plan = called[0].remember(key, RowPlan(Stage.BACKWARD, (), map(Access, tables.values())))
+    if plan is None or not (plan.guard.holds() and plan.updater.schedule.holds()):
+        plan = called[0].remember(key, _BackwardPlan(called))
     return plan
 
 
@@ -136,7 +143,7 @@ class TrainedLookup(Lookup):
     def __init__(self) -> None:
         super().__init__()
         self._warned = False
-        self._intercepted: RowPlan | None = None
+        self._intercepted: _BackwardPlan | None = None
         self._release: Any = None
         self._looked_up: TableSet | None = None  # as they were in the last forward pass
         with torch.inference_mode(False), torch.enable_grad():
@@ -169,7 +176,7 @@ class TrainedLookup(Lookup):
         """Whether the running backward pass is one that would accumulate into these tables."""
         return autograd.will_accumulate(self._accumulator)
 
-    def _intercept(self, plan: RowPlan) -> None:
+    def _intercept(self, plan: _BackwardPlan) -> None:
         reasons = plan.obstacles + [each.reason for each in plan.decisions if each.owner and each.reason]
         if reasons and not self._warned:
             self._warned = True

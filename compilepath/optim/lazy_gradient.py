@@ -241,7 +241,7 @@ class SumsOfSquares(torch.autograd.Function):
         sums, *copies = ctx.saved_tensors
         copies = [each.to(sums).contiguous() for each in copies]  # a hook on saved tensors may have changed them
         penalties = map(Penalty, 2 * grad, copies, sums)
-        return tuple(_wrap(Contents(*table, penalty=own)) for table, own in zip(ctx.tables, penalties))
+        return tuple(_wrap(Contents(key, like, penalty=own)) for (key, like), own in zip(ctx.tables, penalties))
 
 
 def still_fits(table: Tensor, like: Tensor) -> bool:

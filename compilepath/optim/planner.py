@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from compilepath._compat.modules import attached_hooks, attached_optimizers
-from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
 from compilepath.errors import in_bytes, log
 from compilepath.guard import Guard
 from compilepath.optim import rows, slots
 from compilepath.optim.own_step import OwnStep
-from compilepath.optim.penalties import Penalties
 from compilepath.optim.rules import Rule
+from compilepath.optim.symbolic import Untraceable
+from compilepath.optim.traced import TracedStep
+from compilepath.optim.twins import Delegates
 from compilepath.optim.wrappers import Wrappers
 
 BY_ROW = "SGD, Adagrad, row-wise Adagrad, Adam, AdamW, RMSprop and SparseAdam go by row"
@@ -131,11 +132,19 @@ class UpdatePlan:
     def _read(self, optimizer: Optimizer) -> None:
         try:
             self._require_no_step_hooks()
-            slots.read_owners(optimizer, self.guard, self.owners, self._trained, self._stage is Stage.GRAPH)
+            slots.read_owners(optimizer, self.guard, self.owners, self._trace)
         except slots.NeedsEager as obstacle:
             self.obstacles.append(str(obstacle))
             for group in getattr(optimizer, "param_groups", ()):
                 self._refused.update(dict.fromkeys(map(id, group["params"]), str(obstacle)))
+
+    def _trace(self, optimizer: Optimizer) -> TracedStep | OwnStep:
+        try:
+            return TracedStep(optimizer, self._trained)
+        except Delegates as cause:
+            raise slots.NeedsEager(slots.why_untraced(optimizer, cause)) from None
+        except Untraceable as cause:
+            return OwnStep(optimizer, self._trained, slots.why_untraced(optimizer, cause))
 
     def _decide(self, access: Access) -> Decision:
         decision = Decision(access, access.needs_gradient or NO_OPTIMIZER)
@@ -203,23 +212,6 @@ class UpdatePlan:
     def _refuse(self, decision: Decision, obstacle: str) -> None:
         decision.method, decision.slot, decision.reason = Method.EAGER, None, obstacle
         self.obstacles.append(obstacle)
-
-
-class RowPlan(UpdatePlan):
-    """For the user's own loop, where only row updates are ours."""
-
-    def __init__(self, stage: Stage, optimizers: Sequence[Optimizer], accesses: Iterable[Access]) -> None:
-        super().__init__(stage, optimizers, accesses)
-        self.updater = rows.RowUpdater(self.slots_for(Method.ROWS, in_backward=stage is Stage.BACKWARD))
-        self.eager_tables = [each.access.parameter for each in self.decisions if each.method is Method.EAGER]
-
-    def holds(self) -> bool:
-        return self.guard.holds() and all(each.holds() for each in self.traced) and self.updater.schedule.holds()
-
-    def step(self, called: Sequence[TableSet], calls: Sequence[Call], penalties: Penalties) -> None:
-        self.updater.step(called, calls, penalties)
-        for traced in self.traced if self.updater.tables else ():
-            traced.commit()
 
 
 def _is_one_table(access: Access) -> bool:

@@ -1,6 +1,6 @@
 """Finds which optimizer steps a parameter, by which rule, and where its state is."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from compilepath.guard import Guard
 from compilepath.optim.own_step import OwnStep
 from compilepath.optim.rules import RULES, Group, Rule
 from compilepath.optim.symbolic import Untraceable
-from compilepath.optim.traced import Delegates, TracedStep, steps_parameters_apart
+from compilepath.optim.traced import TracedStep
 
 # Filled by adapters, by exact class: optimizers that only pass `step` on, and ones that need setting up first.
 CONTAINERS: dict[type, Callable[[Any], list[Optimizer]]] = {}
@@ -81,18 +81,15 @@ def plain_numbers(group: Group) -> Group:
 
 
 def read_owners(
-    outermost: Optimizer, guard: Guard, owners: dict[int, Owner], trained: Collection[int], is_whole: bool
+    outermost: Optimizer, guard: Guard, owners: dict[int, Owner], trace: Callable[[Optimizer], TracedStep | OwnStep]
 ) -> None:
-    """Adds to `owners`, by the id of each parameter of this ordinary optimizer.
-
-    One that has no rule is traced, with the last two arguments as in `TracedStep`.
-    """
+    """Adds to `owners`, by the id of each parameter of this ordinary optimizer. `trace` is for one without a rule."""
     for optimizer in _innermost([outermost], guard):
         traced, is_wrapper = None, isinstance(optimizer, tuple(CONTAINERS)) or "param_groups" not in vars(optimizer)
-        if is_wrapper or not isinstance(optimizer, Optimizer) or not (is_whole or steps_parameters_apart(optimizer)):
+        if is_wrapper or not isinstance(optimizer, Optimizer):
             _require_rule(optimizer)
         elif type(optimizer) not in RULES:
-            traced = _traced(optimizer, trained, is_whole)
+            traced = trace(optimizer)
         for group in _groups(optimizer, guard):
             for parameter in guard.members(guard.item(group, "params")):
                 if id(parameter) in owners:
@@ -100,14 +97,8 @@ def read_owners(
                 owners[id(parameter)] = Owner(optimizer, group, in_backward=False, traced=traced)
 
 
-def _traced(optimizer: Optimizer, trained: Collection[int], is_whole: bool) -> TracedStep | OwnStep:
-    try:
-        return TracedStep(optimizer, trained, is_whole)
-    except Untraceable as cause:
-        reason = f"the step of {type(optimizer).__name__} cannot be traced: {cause}"
-        if isinstance(cause, Delegates):
-            raise NeedsEager(reason) from None
-        return OwnStep(optimizer, trained, reason)
+def why_untraced(optimizer: Optimizer, cause: Untraceable) -> str:
+    return f"the step of {type(optimizer).__name__} cannot be traced: {cause}"
 
 
 def attached_owner(parameter: Tensor, guard: Guard) -> Owner | None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_DESCRIPTIVE = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_sparse", "is_complex"}
-_DESCRIPTIVE |= {"is_floating_point", "is_cuda", "is_cpu", "requires_grad"}
+DESCRIPTIVE = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_sparse", "is_complex"}
+DESCRIPTIVE |= {"is_floating_point", "is_cuda", "is_cpu", "requires_grad"}
 
 
 class Untraceable(Exception):
@@ -44,7 +44,7 @@ class Symbolic:
         self.term = self._operand(other)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _DESCRIPTIVE:
+        if name in DESCRIPTIVE:
             return getattr(self.parameter, name)
         if not hasattr(Tensor, name):
             return getattr(self.parameter, name)  # the user's own note on it
@@ -54,7 +54,7 @@ class Symbolic:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ in _DESCRIPTIVE:
+        if function.__name__ in DESCRIPTIVE:
             return function(args[0].parameter, *args[1:])
         return _call(function.__name__, *args, **(kwargs or {}))
 

@@ -4,30 +4,27 @@ Before each step, the optimizer's own code runs on a twin with symbolic tensors.
 and this step's numbers for it. What the twin did to counts and other plain values is kept once the step has succeeded.
 """
 
-import copy
+import contextlib
 import operator
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from compilepath import batches
 from compilepath.kernels.formula import MAX_STATES, OPERATIONS
+from compilepath.optim import twins
 from compilepath.optim.rules import Group, Rule, Value
 from compilepath.optim.symbolic import Symbolic, Term, Untraceable
 
 _MAX_CHANGES = 4  # of formula. Each costs a compilation.
 _changes: "WeakKeyDictionary[Optimizer, int]" = WeakKeyDictionary()
-_SWAPPED = ("state", "param_groups", "params")
 
-
-class Delegates(Untraceable):
-    """Other code does the optimizer's work, and may need autograd's own backward pass."""
+Closure = tuple[()] | tuple[Any]  # the loss, if a closure has already given it
 
 
 @dataclass(frozen=True)
@@ -75,105 +72,93 @@ def steps_parameters_apart(optimizer: Optimizer) -> bool:
 class TracedStep:
     """`trained` has the ids of the parameters that get a gradient. Raises `Untraceable`.
 
-    Unless it `is_whole`, the optimizer itself steps the other parameters.
+    It is `beside_own_step` in the user's loop, where the optimizer itself steps what is no table.
     """
 
-    def __init__(self, optimizer: Optimizer, trained: Collection[int], is_whole: bool) -> None:
-        self._optimizer, self._trained, self._is_whole = optimizer, trained, is_whole
-        holders = (vars(optimizer), *optimizer.param_groups)
-        held = [value for holder in holders for key, value in holder.items() if key not in _SWAPPED]
-        found = batches.find(held, (Optimizer, nn.Module), 2)
-        if not all(isinstance(each, Tensor) for each in found):
-            raise Delegates("it holds a module or another optimizer")
-        if any(each.dim() for each in found):
-            raise Untraceable("it holds tensors outside its state")
+    def __init__(
+        self, optimizer: Optimizer, trained: Collection[int], beside_own_step: bool = False, closure: Closure = ()
+    ) -> None:
+        self._optimizer, self._trained, self._beside_own_step = optimizer, trained, beside_own_step
+        twins.require_own_work(optimizer)
         if _changes.get(optimizer, 0) > _MAX_CHANGES:
             raise Untraceable("its formula keeps changing")
-        self.rules = self._trace()
+        self.rules = self._trace(closure)
 
-    def holds(self) -> bool:
+    def holds(self, closure: Closure = ()) -> bool:
         """Works out the coming step. False if that takes other rules."""
         try:
-            if self._trace() == self.rules:
+            if self._trace(closure) == self.rules:
                 return True
         except Untraceable:
             return False
         _changes[self._optimizer] = _changes.get(self._optimizer, 0) + 1
         return False
 
-    def commit(self) -> None:
-        optimizer, twin = self._optimizer, self._twin
-        for real, own in zip((vars(optimizer), *optimizer.param_groups), (vars(twin), *twin.param_groups)):
-            _keep({key: value for key, value in own.items() if key not in (*_SWAPPED, "foreach")}, real)
-        for key, state in twin.state.items():
-            if isinstance(key, Symbolic):
-                plain = {name: value for name, value in state.items() if not isinstance(value, Symbolic)}
-                if plain:
-                    _keep(plain, optimizer.state[key.parameter])
-            else:
-                optimizer.state[key] = state
+    def twin_with_stand_ins(self, tables: Collection[int]) -> Any:
+        """For the optimizer's own step, which then meets every parameter in its place. `commit` keeps what that did."""
+        self._twin = twins.new_twin(self._optimizer, tables, others="kept")
+        return self._twin
 
-    def _trace(self) -> dict[int, TracedRule]:
-        twin = self._twin = self._new_twin()
-        stand_ins = [each for group in twin.param_groups for each in group["params"]]
-        try:
-            with torch.no_grad():
-                twin.step()
-        except Untraceable:
-            raise
-        except Exception as error:  # if eager raises it too, the user gets it from there
-            raise Untraceable(f"it does more than arithmetic ({type(error).__name__}: {error})") from None
+    def commit(self) -> None:
+        twins.adopt(self._optimizer, self._twin)
+
+    def _trace(self, closure: Closure) -> dict[int, TracedRule]:
+        is_part = self._beside_own_step and steps_parameters_apart(self._optimizer)
+        twin = self._twin = twins.new_twin(self._optimizer, self._trained, "dropped" if is_part else "replaced")
+        stand_ins = [(each, each.grad) for group in twin.param_groups for each in group["params"]]
+        losses = list(closure)
+        _run_step(twin, **({"closure": lambda: _only(losses)} if closure else {}))
         self.coefficients: dict[int, list[float]] = {}
         rules = {}
-        for each in stand_ins:
+        for each, grad in stand_ins:
             rule, numbers = _rule_of(each, twin.state.get(each, {}), self._optimizer.state.get(each.parameter, {}))
             if id(each.parameter) in self._trained:
                 rules[id(each.parameter)], self.coefficients[id(each.parameter)] = rule, numbers
             elif rule.instructions or rule.results != (0, *range(2, 2 + len(rule.names))):
                 raise Untraceable("it steps parameters that have no gradient")
+            if self._beside_own_step and not _has_gradient_as_given(each, grad):
+                raise Untraceable("it changes the gradients")
         if rules and not any(rule.instructions for rule in rules.values()):
-            raise Delegates("its step leaves the parameters to other code")
+            raise twins.Delegates("its step leaves the parameters to other code")
         return rules
 
-    def _new_twin(self) -> Any:
-        optimizer = self._optimizer
-        twin: Any = object.__new__(type(optimizer))
-        vars(twin).update(
-            _copied(vars(optimizer), skipped=(*_SWAPPED, "step")), state=defaultdict(dict), param_groups=[]
+
+def calls_closure_first(optimizer: Optimizer) -> bool:
+    """Whether its step does so before it changes any parameter or gradient."""
+    parameters = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    is_first: list[bool] = []
+
+    def closure() -> None:
+        is_first.append(
+            all(each.term is each.first_term and _has_gradient_as_given(each, grad) for each, grad in given)
         )
-        twin.state.update(_copied({key: each for key, each in optimizer.state.items() if isinstance(key, str)}))
-        states = [state for key, state in optimizer.state.items() if isinstance(key, Tensor)]
-        wide = {name for state in states for name, each in state.items() if isinstance(each, Tensor) and each.dim()}
-        for group in optimizer.param_groups:
-            parameters = (each for each in group["params"] if self._is_whole or id(each) in self._trained)
-            stand_ins = [Symbolic(parameter, Term("parameter")) for parameter in parameters]
-            one_by_one = {"foreach": False} if "foreach" in group else {}
-            twin.param_groups.append(_copied(group, skipped=("params",)) | one_by_one | {"params": stand_ins})
-            for each in stand_ins:
-                parameter = each.parameter
-                each.grad = Symbolic(parameter, Term("grad")) if id(parameter) in self._trained else None
-                if state := optimizer.state.get(parameter):
-                    symbolic = {name: Symbolic(parameter, Term(("state", name))) for name in wide & state.keys()}
-                    if any(getattr(state[name], "shape", None) != parameter.shape for name in symbolic):
-                        raise Untraceable("its state has another shape than its parameter")
-                    twin.state[each] = _copied(state, skipped=wide) | symbolic
-        return twin
+        raise Untraceable
+
+    with contextlib.suppress(Untraceable):
+        twin = twins.new_twin(optimizer, parameters, "replaced")
+        given = [(each, each.grad) for group in twin.param_groups for each in group["params"]]
+        _run_step(twin, closure=closure)
+    return is_first == [True]
 
 
-def _copied(values: dict[Any, Any], skipped: Collection[str] = ()) -> dict[Any, Any]:
-    kept = ((key, each) for key, each in values.items() if key not in skipped)
-    return {
-        key: each.clone() if isinstance(each, Tensor) else copy.copy(each) if type(each) in (list, dict) else each
-        for key, each in kept
-    }
+def _run_step(twin: Optimizer, **arguments: Any) -> None:
+    try:
+        with torch.no_grad(), contextlib.nullcontext() if steps_parameters_apart(twin) else twins.without_effects():
+            twin.step(**arguments)
+    except Untraceable:
+        raise
+    except Exception as error:  # if eager raises it too, the user gets it from there
+        raise Untraceable(f"it does more than arithmetic ({type(error).__name__}: {error})") from None
 
 
-def _keep(values: dict[Any, Any], real: dict[Any, Any]) -> None:
-    for key, value in values.items():
-        if isinstance(value, Tensor) and isinstance(real.get(key), Tensor):
-            real[key].copy_(value)  # others may hold it
-        else:
-            real[key] = value
+def _only(losses: list[Any]) -> Any:
+    if not losses:
+        raise Untraceable("it calls its closure twice")
+    return losses.pop()
+
+
+def _has_gradient_as_given(parameter: Symbolic, grad: Symbolic | None) -> bool:
+    return parameter.grad is grad and (grad is None or grad.term is grad.first_term)
 
 
 def _rule_of(parameter: Symbolic, state: dict[str, Any], before: dict[str, Any]) -> tuple[TracedRule, list[float]]:

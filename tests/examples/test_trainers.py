@@ -1,9 +1,11 @@
 """The tables keep their row updates inside a library's own loop."""
 
 import copy
+import importlib
 import pickle
-import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from torch import nn
 
 import compilepath
 
-example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "trainers.py"))
+with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "examples"), *sys.path]):
+    example = vars(importlib.import_module("trainers"))  # Dynamo must be able to import a model's module
 
 
 @pytest.fixture
@@ -20,6 +23,7 @@ def no_dense_gradient(monkeypatch):
     monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
 
 
+@pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 @pytest.mark.parametrize("library", example["TRAINERS"])
 def test_the_recipes_train_as_eager_does(library, monkeypatch):
     pytest.importorskip(library)

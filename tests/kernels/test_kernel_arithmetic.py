@@ -17,7 +17,8 @@ from compilepath import InvalidBatchError
 from compilepath.dense import launch as dense
 from compilepath.dense import ops
 from compilepath.embedding.ops.lookup import check_bags
-from compilepath.optim.planner import Access, RowPlan, Stage
+from compilepath.optim.planner import Access, Method, Stage, UpdatePlan
+from compilepath.optim.rows import RowUpdater
 
 x86 = pytest.mark.skipif(not dense.is_served(), reason="these kernels are for x86")
 NOT_FINITE = (torch.inf, -torch.inf, torch.nan)
@@ -155,7 +156,8 @@ def row_updater(tables, features, grad):
     """With what its methods take."""
     (table,) = tables.parameters()
     direct.pooled(tables, features).backward(grad)
-    updater = RowPlan(Stage.OPTIMIZER, [torch.optim.Adagrad([table])], [Access(table)]).updater
+    plan = UpdatePlan(Stage.OPTIMIZER, [torch.optim.Adagrad([table])], [Access(table)])
+    updater = RowUpdater(plan.slots_for(Method.ROWS, in_backward=False))
     updater.prepare()
     return updater, (table.grad.contents.called, table.grad.contents.calls)
 

@@ -1,8 +1,10 @@
 """Optimizers that have no rule of ours, and whose own `step` is traced."""
 
+import itertools
+
 import pytest
 import torch
-from support import Pair, batch, batches, eager_window_step, graphs_compiled, slow_warnings, training_state
+from support import CLOSE, Pair, batch, batches, eager_window_step, graphs_compiled, slow_warnings, training_state
 from torch import optim
 from torch.utils._pytree import tree_map
 
@@ -17,10 +19,13 @@ class Custom(optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure and closure()
         for group in self.param_groups:
             for place, parameter in enumerate(group["params"]):
                 if parameter.grad is not None:
                     self.update(parameter, self.state[parameter], group, place)
+        return loss
 
 
 class Lion(Custom):
@@ -83,8 +88,9 @@ def test_trains_as_eager_under_a_schedule(name, request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_in_the_users_loop_torchs_own_need_no_dense_gradient(name, without_inductor, monkeypatch):
-    if name in ("nadam", "radam", "adamax", "adadelta", "asgd"):
+def test_in_the_users_loop_they_need_no_dense_gradient(name, without_inductor, monkeypatch):
+    optim.AdamW([torch.zeros(1)])  # from now on its `step` runs the hooks, for a subclass too
+    if name != "rprop":
         monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
     pair = pair_of(name, "wrapper")
     schedules = [optim.lr_scheduler.ExponentialLR(each, 0.9) for each in pair.optimizers]
@@ -92,11 +98,15 @@ def test_in_the_users_loop_torchs_own_need_no_dense_gradient(name, without_induc
         pair.train(batches(1, number))
         for schedule in schedules:
             schedule.step()
+    assert pair.optimizer.state_dict()["param_groups"] == pair.reference_optimizer.state_dict()["param_groups"]
 
 
-def test_in_the_users_loop_with_a_closure_and_a_gradient_that_was_read(without_inductor):
-    pair = pair_of("nadam", "wrapper")
+@pytest.mark.parametrize("name", ["nadam", "lion", "subclass"])
+def test_in_the_users_loop_with_a_closure_and_a_gradient_that_was_read(name, without_inductor, monkeypatch):
+    pair = pair_of(name, "wrapper")
     for number in range(5):
+        if number == 4:
+            monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
         for model, optimizer in zip((pair.compiled, pair.reference), pair.optimizers):
 
             def closure(model=model, number=number):
@@ -104,8 +114,9 @@ def test_in_the_users_loop_with_a_closure_and_a_gradient_that_was_read(without_i
                 model(batch(number))[0].backward()
                 if number % 2:
                     next(model.parameters()).grad.clamp_(-0.01, 0.01)
+                return number
 
-            optimizer.step(closure)
+            assert optimizer.step(closure) == number
         pair.check()
 
 
@@ -160,16 +171,92 @@ class Remembering(Custom):
         state["last"] = parameter.grad
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        (Normalised, "it calls norm"),
-        (Remembering, "it calls norm"),
-        (Averaged, "outside its state"),
-        (Alternating, "keeps changing"),
-        (optim.Adafactor, "Adafactor"),
-    ],
-)
+class Counting(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.clock = itertools.count(1)
+
+    def update(self, parameter, state, group, place):
+        parameter -= 0.1 * parameter.grad / next(self.clock)
+
+
+class KnowingIds(Custom):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.decayed = {id(each) for each in self.param_groups[0]["params"] if each.dim() > 1}
+
+    def update(self, parameter, state, group, place):
+        parameter -= 0.01 * (parameter.grad + (parameter if id(parameter) in self.decayed else 0))
+
+
+class Drawing(Custom):
+    def update(self, parameter, state, group, place):
+        parameter -= 0.1 * torch.rand(()).item() * parameter.grad
+
+
+UNTRACEABLE = [
+    (Normalised, "it calls norm"),
+    (Remembering, "it calls norm"),
+    (Averaged, "outside its state"),
+    (Alternating, "keeps changing"),
+    (Counting, "it holds a count"),
+    (KnowingIds, "by their id()"),
+    (Drawing, "random numbers"),
+    (optim.Adafactor, "Adafactor"),
+]
+
+
+class Decaying(Custom):
+    def update(self, parameter, state, group, place):
+        parameter -= 0.01 * parameter.grad.add_(parameter, alpha=0.1)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [*UNTRACEABLE, (Decaying, "it changes the gradients")])
+def test_in_the_users_loop_others_get_a_dense_gradient_and_the_log_says_why(kind, reason, without_inductor, caplog):
+    pair = Pair(optimize=lambda model: kind(model.parameters()), route="wrapper").train(batches(9))
+    torch.testing.assert_close(*([each.grad.data for each in model.parameters()] for model in pair.models), **CLOSE)
+    assert reason in caplog.text and "dense gradient" in caplog.text
+
+
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+def test_a_tensor_outside_the_optimizer_changes_once_a_step(route, without_inductor):
+    counts = torch.zeros(2)
+
+    class Reaching(Custom):
+        def update(self, parameter, state, group, place):
+            counts.add_(place == 0)
+            parameter -= 0.01 * parameter.grad
+
+    Pair(optimize=lambda model: Reaching(model.parameters()), route=route).train(batches(3))
+    assert counts.tolist() == [6, 6]
+
+
+class LookingAhead(optim.SGD):
+    def step(self, closure):
+        with torch.no_grad():
+            for each in self.param_groups[0]["params"]:
+                each.mul_(0.9)
+        closure()
+        return super().step()
+
+
+class Twice(optim.SGD):
+    def step(self, closure):
+        super().step(closure)
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [LookingAhead, Twice])
+def test_a_closure_runs_where_the_step_calls_it(kind, without_inductor):
+    optim.SGD([torch.zeros(1)])  # from now on its `step` runs the hooks
+    pair = Pair(optimize=lambda model: kind(model.parameters(), 0.1), route="wrapper")
+    for number in range(3):
+        for model, optimizer in zip((pair.compiled, pair.reference), pair.optimizers):
+            optimizer.step(lambda m=model, n=number: (m.zero_grad(), m(batch(n))[0].backward()))
+    pair.check()
+
+
+@pytest.mark.parametrize(("kind", "reason"), UNTRACEABLE)
 def test_others_step_after_the_graph_and_the_log_says_why(kind, reason, without_inductor, caplog):
     Pair(optimize=lambda model: kind(model.parameters())).train(batches(9))
     assert reason in caplog.text and "runs its own code after the graph" in caplog.text
