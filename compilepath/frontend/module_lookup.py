@@ -107,7 +107,7 @@ def read_tables(tables: nn.Module, expected: type[nn.Module], guard: Guard) -> d
     """The weights in a `ModuleDict` of tables."""
     if any([guard.size(hooks) for hooks in GLOBAL_MODULE_HOOKS]):  # noqa: C419
         raise Unfusable("a global module hook is registered")
-    if not guard.value(list, children_of(tables).values()):
+    if not guard.values(children_of(tables)):
         raise Unfusable("it has no tables")
     return {name: _read_table(name, table, expected, guard) for name, table in children_of(tables).items()}
 
@@ -124,7 +124,7 @@ def read_weight(name: str, weight: Any, guard: Guard) -> Tensor:
 
 
 def _read_table(name: str, table: nn.Module, expected: type[nn.Module], guard: Guard) -> Tensor:
-    if guard.value(type, table) is not expected or guard.item(vars(table), "forward") is not None:
+    if guard.class_of(table) is not expected or guard.item(vars(table), "forward") is not None:
         raise Unfusable(f"table {name!r} is not a plain {expected.__name__}")
     if any([guard.size(hooks) for hooks in hooks_of(table)]):  # noqa: C419
         raise Unfusable(f"table {name!r} has a module hook")

@@ -13,10 +13,11 @@ from compilepath.embedding.launch.cpp import advance_counts
 from compilepath.kernels import transfers
 from compilepath.optim.rules import Group
 from compilepath.optim.slots import Slot, plain_numbers
+from compilepath.stamps import Stamp
 
 
 class Schedule:
-    """Follows the groups of some slots. While nothing changes, a step costs one list comparison."""
+    """Follows the groups of some slots. While nothing changes, a step reads none of them."""
 
     def __init__(self, slots: Sequence[Slot], by_row: bool) -> None:
         self.slots = slots
@@ -25,6 +26,7 @@ class Schedule:
         self._has_traced = any(slot.owner.traced for slot in slots)
         self._groups = [slot.owner.group for slot in self._one_per_group]
         self._seen: list[Group] | None = None
+        self._stamp = Stamp(dict, self._groups)
         self._plain: dict[int, Group] = {}
         self.follows_step = False
         self._coefficients: list[float] | None = None
@@ -41,7 +43,7 @@ class Schedule:
             return False
         if self.follows_step:
             self._coefficients = None
-        if self._groups == self._seen:
+        if self._seen is not None and all(self._groups[at] == self._seen[at] for at in self._stamp.changed()):
             return True
         self._coefficients = None
         self._plain = {id(group): plain_numbers(group) for group in self._groups}
@@ -120,7 +122,11 @@ class Upload:
 
     def put(self, choices: list[list[float]], chosen: Tensor | None, device: torch.device) -> Tensor:
         """`chosen`, on the device, picks one of the lists."""
-        if len(choices) == 1 and choices[0] == self._numbers and self.tensor.device == device:
+        if (
+            len(choices) == 1
+            and (choices[0] is self._numbers or choices[0] == self._numbers)
+            and self.tensor.device == device
+        ):
             return self.tensor
         self._numbers = choices[0] if len(choices) == 1 else None
         numbers = torch.frombuffer(array("d", chain(*choices, [0.0])), dtype=torch.float64)[:-1]

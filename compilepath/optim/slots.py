@@ -182,7 +182,7 @@ def read_slot(parameter: Tensor, owner: Owner, rule: Rule, guard: Guard, may_res
         with torch.no_grad():
             return Slot(parameter, owner, rule, rule.new_state(parameter, owner.group), fresh=True)
     if isinstance(state.get("step"), Tensor):
-        guard.value(Tensor.data_ptr, guard.item(state, "step"))
+        guard.memory(guard.item(state, "step"))
     for index, key in enumerate(rule.state_names):
         tensor = guard.item(state, key) if index else state[key]
         if tensor is None or tensor.layout != torch.strided:

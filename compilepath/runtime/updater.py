@@ -83,7 +83,7 @@ class Updater:
             self.unowned.append(parameter if position is None else position)
             self._added_inputs += added
             return DenseUpdate(position, is_table, is_added, _layouts(added))
-        self.plan.guard.value(Tensor.data_ptr, parameter)
+        self.plan.guard.memory(parameter)
         added += slot.tensors
         if self._training.accumulation.steps > 1 and not slot.owner.in_backward:
             added.append(self._training.accumulation.buffer(parameter))
