@@ -1,11 +1,13 @@
-"""Answers the questions that Dynamo cannot: those about a size that depends on data."""
+"""Answers the questions that Dynamo cannot: those about a size or a tensor that depends on data."""
 
+import dis
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import sympy
 import torch
+from sympy.logic.boolalg import Boolean
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
@@ -16,38 +18,90 @@ _current_translator = require("torch._dynamo.symbolic_convert:InstructionTransla
 _tracing_context = require("torch._guards:TracingContext.try_get")
 key_get = require("torch.utils._pytree:key_get")
 require("torch.fx.experimental.symbolic_shapes:ShapeEnv.guard_or_defer_runtime_assert")
+_Unsupported = require("torch._dynamo.exc:Unsupported")
+_TensorVariable = require("torch._dynamo.variables:TensorVariable")
+_constant = require("torch._dynamo.variables:ConstantVariable.create")
+_unset_fake_mode = require("torch._subclasses.fake_tensor:unset_fake_temporarily")
+_TRANSLATORS = [
+    require(f"torch._dynamo.symbolic_convert:{kind}InstructionTranslator")
+    for kind in ("", "Inlining", "InliningGenerator")
+]
+_JUMPS = {code for name, code in dis.opmap.items() if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))}
 _ASSUMED = "compilepath_assumed"
 
-Condition = Any  # of sympy
+Condition = Any  # of sympy, or a node whose tensor is tested
 # Takes the graph so far, a condition and the number of earlier answers. None leaves the question to Dynamo.
 Answer = Callable[[fx.Graph, Condition, int], bool | None]
 
 
 @contextmanager
 def answering(answer: Answer) -> Iterator[None]:
-    """Under the compile lock. It ends when the backend calls `take_assumed`."""
+    """Under the compile lock, for a trace that must give one graph. It ends when the backend calls `take_assumed`."""
+
+    def ask(condition: Condition) -> bool | None:
+        assumed, output = vars(_shape_env()).setdefault(_ASSUMED, []), _current_translator().output
+        if assumed is None or not output.is_root_tracer():
+            return None
+        with _unset_fake_mode():
+            holds = answer(output.graph, condition, len(assumed))
+        if holds is not None:
+            assumed.append((condition, holds))
+        return holds
+
+    with ExitStack() as undo:
+        undo.enter_context(swapped(ShapeEnv, "evaluate_expr", _answering_sizes(ask)))
+        for translator in _TRANSLATORS:
+            table = [
+                _answering_jump(ask, each) if code in _JUMPS else each
+                for code, each in enumerate(translator.dispatch_table)
+            ]
+            undo.enter_context(swapped(translator, "dispatch_table", table))
+        yield
+
+
+def _answering_sizes(ask: Callable[[Condition], bool | None]) -> Callable[..., Any]:
     original = ShapeEnv.evaluate_expr
 
     def evaluate(shape_env: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(shape_env, condition, *args, **kwargs)
         except GuardOnDataDependentSymNode:
-            assumed = vars(shape_env).setdefault(_ASSUMED, [])
-            unknown = set(filter(shape_env.is_unbacked_symint, condition.free_symbols))
-            if assumed is None or shape_env is not _shape_env() or not unknown <= shape_env.size_like:
+            is_test = isinstance(condition, Boolean) and not condition.is_Symbol
+            is_of_integers = all(each.is_integer for each in condition.free_symbols)
+            if shape_env is not _shape_env() or not (is_test and is_of_integers) or (holds := ask(condition)) is None:
                 raise
-            if (holds := answer(_current_translator().output.graph, condition, len(assumed))) is None:
-                raise
-        assumed.append(condition if holds else ~condition)
-        shape_env.guard_or_defer_runtime_assert(assumed[-1], "a size is not as it was assumed")
+        shape_env.guard_or_defer_runtime_assert(condition if holds else ~condition, "a size is not as it was assumed")
         return sympy.true if holds else sympy.false
 
-    with swapped(ShapeEnv, "evaluate_expr", evaluate):
-        yield
+    return evaluate
 
 
-def take_assumed() -> list[Condition]:
-    """In a backend: what the trace has taken for true, in order."""
+def _answering_jump(ask: Callable[[Condition], bool | None], jump: Callable[..., None]) -> Callable[..., None]:
+    """`jump` goes first, as it keeps an `assert` in the graph."""
+
+    def answered(translator: Any, instruction: Any) -> None:
+        tested = translator.stack[-1]
+        try:
+            jump(translator, instruction)
+        except _Unsupported as refusal:
+            if not isinstance(tested, _TensorVariable) or (holds := ask(tested.as_proxy().node)) is None:
+                raise
+            refusal.remove_from_stats()
+            tested.call_method(translator, "detach", [], {})  # Dynamo would remove an element that nothing reads
+            translator.push(_constant(holds))
+            jump(translator, instruction)
+
+    return answered
+
+
+def traced_input(placeholder: fx.Node) -> Any:
+    """The real value that Dynamo is tracing with."""
+    value = placeholder.meta["grapharg"].example
+    return value.node.hint if isinstance(value, torch.SymInt) else value
+
+
+def take_assumed() -> list[tuple[Condition, bool]]:
+    """In a backend: each condition with the outcome that the trace has assumed, in order."""
     shape_env = _shape_env()
     assumed, vars(shape_env)[_ASSUMED] = vars(shape_env).get(_ASSUMED), None
     return assumed or []

@@ -1,24 +1,25 @@
-"""Traces through a test on a size that depends on data, such as `if rows.size(0) == 1`, by assuming its outcome.
+"""Traces through a test on the batch, such as `if rows.size(0) == 1` or `if mask.any()`, by assuming its outcome.
 
-Ahead of each run, the sizes are worked out from the batch. If one is not as assumed, nothing has been written, and the
-call goes to the graph of the other branch.
+Ahead of each run, the outcomes are worked out from the batch. If one is not as assumed, nothing has been written, and
+the call goes to the graph of the other branch.
 """
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
-from sympy.logic.boolalg import Boolean
 from torch import Tensor, fx
 
 from compilepath._compat.compiler import was_written
-from compilepath._compat.data_dependent import Condition, first_expression, key_get, take_assumed
+from compilepath._compat.data_dependent import Condition, first_expression, key_get, take_assumed, traced_input
 from compilepath.embedding.indices import operation_name
 
-_LARGE = 1 << 20
+_MAX_TESTS = 128  # in one graph
+_MAX_GRAPHS = 8  # independent tests multiply, and each graph takes as long to compile as the first
+_NO_MODULE = torch.nn.Module()
 _SELECTIONS = ("getitem", "masked_select", "repeat_interleave")  # the values of their first argument decide no size
 _NOT_REPEATABLE = re.compile("rand|dropout|bernoulli|multinomial|normal|poisson|_norm")
 
@@ -32,32 +33,45 @@ class OtherBranch(Exception):
         return tuple(sorted({each for each in unusual if each <= self.number} ^ {self.number}))
 
 
-def assume(unusual: tuple[int, ...], graph: fx.Graph, condition: Condition, number: int) -> bool | None:
-    """Usually a size is large, and equal to another that it is compared with."""
-    if not isinstance(condition, Boolean) or condition.is_Symbol or not _Sizes(graph).can_find(condition):
-        return None
-    return bool(condition.subs(dict.fromkeys(condition.free_symbols, _LARGE))) != (number in unusual)
+class Branches:
+    """Chooses the outcomes of one function's tests. The usual one of each is the one that was seen first."""
+
+    def __init__(self) -> None:
+        self._usual: dict[tuple[int, ...], bool] = {}  # by a test's number, after the unusual ones that led to it
+        self._traced: set[tuple[int, ...]] = set()
+
+    def assume(self, unusual: tuple[int, ...], graph: fx.Graph, condition: Condition, number: int) -> bool | None:
+        if len(self._traced) < _MAX_GRAPHS:
+            self._traced.add(unusual)
+        if unusual not in self._traced or number >= _MAX_TESTS or not (tests := _Tests(graph)).can_find(condition):
+            return None
+        key = (*(each for each in unusual if each < number), number)
+        if key not in self._usual:
+            try:
+                seen = tests.outcome(condition, tests.interpreter(map(traced_input, tests.placeholders)))
+            except Exception:  # eager will raise it, in its own words
+                return None
+            self._usual[key] = seen != (number in unusual)
+        return self._usual[key] != (number in unusual)
 
 
 def checker_of_assumptions(module: fx.GraphModule) -> Callable[[Sequence[Any]], None] | None:
     """In a backend. The result takes the graph's inputs, and raises `OtherBranch`."""
     if not (assumed := take_assumed()):
         return None
-    sizes = _Sizes(module.graph)
+    tests = _Tests(module.graph)
 
     def check(inputs: Sequence[Any]) -> None:
-        interpreter = fx.Interpreter(module, garbage_collect_values=False, graph=fx.Graph())
-        interpreter.env = dict(zip(sizes.placeholders, inputs))
-        with torch.no_grad():
-            for number, condition in enumerate(assumed):
-                if not sizes.evaluate(condition, interpreter):
-                    raise OtherBranch(number)
+        interpreter = tests.interpreter(inputs)
+        for number, (condition, outcome) in enumerate(assumed):
+            if tests.outcome(condition, interpreter) != outcome:
+                raise OtherBranch(number)
 
     return check
 
 
-class _Sizes:
-    """Runs as little of a graph as gives the values of some symbols."""
+class _Tests:
+    """Runs as little of a graph as gives the outcome of a test."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.placeholders = list(graph.find_nodes(op="placeholder"))
@@ -73,7 +87,7 @@ class _Sizes:
 
     def can_find(self, condition: Condition) -> bool:
         """Only from what comes out the same when it is computed twice: the batch, and nothing that is trained."""
-        seen, waiting = set(), [*condition.free_symbols]
+        seen, waiting = set(), [condition] if isinstance(condition, fx.Node) else [*condition.free_symbols]
         while waiting:
             if (needed := waiting.pop()) in seen:
                 continue
@@ -88,10 +102,19 @@ class _Sizes:
                 waiting += _needs(needed)
         return True
 
-    def evaluate(self, expression: Any, interpreter: fx.Interpreter) -> Any:
+    def interpreter(self, inputs: Iterable[Any]) -> fx.Interpreter:
+        interpreter = fx.Interpreter(_NO_MODULE, garbage_collect_values=False, graph=fx.Graph())
+        interpreter.env = dict(zip(self.placeholders, inputs))
+        return interpreter
+
+    @torch.no_grad()
+    def outcome(self, condition: Condition, interpreter: fx.Interpreter) -> bool:
+        return bool((self._run if isinstance(condition, fx.Node) else self._evaluate)(condition, interpreter))
+
+    def _evaluate(self, expression: Any, interpreter: fx.Interpreter) -> Any:
         sources = {symbol: self._sources[symbol] for symbol in expression.free_symbols}
         return expression.xreplace(
-            {symbol: sympy.Integer(read(self._run(node, interpreter))) for symbol, (node, read) in sources.items()}
+            {symbol: sympy.Integer(int(read(self._run(node, interpreter)))) for symbol, (node, read) in sources.items()}
         )
 
     def _run(self, node: fx.Node, interpreter: fx.Interpreter) -> Any:
@@ -104,7 +127,7 @@ class _Sizes:
                 known[node] = interpreter.run_node(node)
             else:
                 example, rest = sized.meta["example_value"], fx.map_arg((node.args[1:], node.kwargs), known.get)
-                shape = [int(self.evaluate(_expression(size), interpreter)) for size in example.shape]
+                shape = [int(self._evaluate(_expression(size), interpreter)) for size in example.shape]
                 blank = torch.empty((), dtype=torch.bool, device=example.device).expand(shape)
                 known[node] = getattr(interpreter, node.op)(node.target, (blank, *rest[0]), rest[1])
         return known[node]

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from without_inductor import UNDER_INDUCTOR
 
 import compilepath
+from compilepath.compiler import assumptions
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
 
@@ -213,6 +214,67 @@ def test_a_branch_on_the_number_of_unpadded_rows_is_assumed(without_inductor):
 def test_a_size_that_may_come_out_differently_twice_is_not_assumed(chooses, without_inductor):
     pair = Pair(lambda: Branching(chooses), adam)
     assert "one graph" in slow_warnings(lambda: pair.train([marked(size, 3) for size in SIZES]))[0]
+
+
+class Testing(nn.Module):
+    """A second task, for the samples that have its label."""
+
+    def __init__(self, test):
+        super().__init__()
+        self.table, self.head, self.test = nn.Embedding(ROWS, 4), nn.Linear(4, 1), test
+
+    def forward(self, history, marks):
+        rows = self.table(history)
+        if self.test(marks):
+            return rows.square().mean() + (self.head(rows).flatten(1).sum(1) * marks).sum() / marks.sum()
+        return rows.square().mean()
+
+
+def none_marked(marks):
+    assert marks.numel() and (marks >= 0).all(), f"{len(marks)} marks"
+    while not marks.any():
+        return False
+    return True
+
+
+TESTS = {
+    "any": lambda marks: marks.any(),
+    "sum": lambda marks: marks.sum() > 0,
+    "item": lambda marks: (marks > 0).sum().item() > 0,
+    "bool": lambda marks: bool(marks.any()),
+    "inside a call": none_marked,
+}
+
+
+@pytest.mark.parametrize("test", TESTS)
+def test_a_test_on_the_batch_is_assumed_as_it_was_seen(test, request):
+    if test != "sum":
+        request.getfixturevalue("without_inductor")
+    pair = Pair(lambda: Testing(TESTS[test]), adam).train([marked(size, 0) for size in SIZES])
+    assert graphs_compiled() == 1
+    pair.train([marked(size, count) for size in SIZES for count in (2, 0, 1)])
+    assert graphs_compiled() == 2
+
+
+def refuses_no_marks(marks):
+    if not marks.any():
+        raise ValueError("no marks")
+    return True
+
+
+def test_a_branch_that_raises_trains_nothing_and_keeps_the_graph(without_inductor):
+    pair = Pair(lambda: Testing(refuses_no_marks), adam).train([marked(9, 2)])
+    with pytest.raises(ValueError, match="no marks"):
+        pair.step(*marked(9, 0))
+    pair.train([marked(size, 2) for size in SIZES])
+
+
+@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+def test_tests_that_go_too_many_ways_take_the_slow_route(without_inductor, monkeypatch):
+    monkeypatch.setattr(assumptions, "_MAX_GRAPHS", 2)
+    pair = Pair(lambda: Testing(lambda marks: (1 if marks[0] else 0) + (1 if marks[1] else 0)), adam)
+    assert not slow_warnings(lambda: pair.train([marked(9, 0), marked(9, 1)])) and graphs_compiled() == 2
+    assert slow_warnings(lambda: pair.train([marked(9, 2), marked(9, 0), marked(9, 2)]))
 
 
 class Broken(nn.Module):
