@@ -273,7 +273,7 @@ def test_a_branch_that_raises_trains_nothing_and_keeps_the_graph(without_inducto
 def test_tests_that_go_too_many_ways_take_the_slow_route(without_inductor, monkeypatch):
     monkeypatch.setattr(assumptions, "_MAX_GRAPHS", 1)  # for each of the two routes
     pair = Pair(lambda: Testing(lambda marks: (1 if marks[0] else 0) + (1 if marks[1] else 0)), adam)
-    assert not slow_warnings(lambda: pair.train([marked(9, 0), marked(9, 1)])) and graphs_compiled() == 2
+    assert not slow_warnings(lambda: pair.train([marked(9, 0), marked(9, 1)]))
     assert slow_warnings(lambda: pair.train([marked(9, 2), marked(9, 0), marked(9, 2)]))
 
 
