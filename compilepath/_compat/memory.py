@@ -18,4 +18,5 @@ def users_of(storage: torch.UntypedStorage) -> int:
 def is_alone(tensor: Tensor) -> bool:
     """Whether it is a plain tensor that no view, array, C++ code or other process reaches."""
     storage = tensor.untyped_storage()
-    return type(tensor) is Tensor and _tensor_users(tensor) == users_of(storage) == 1 and not storage.is_shared()
+    is_shared = tensor.is_cpu and storage.is_shared()  # torch says so of all CUDA memory
+    return type(tensor) is Tensor and _tensor_users(tensor) == users_of(storage) == 1 and not is_shared

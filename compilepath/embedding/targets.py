@@ -21,7 +21,7 @@ class Sweep(NamedTuple):
 
     formula: Formula
     first_coefficient: int  # of the formula's, in `UpdateArgs.coefficients`
-    resting: Sequence[Tensor] = ()  # a clock and what it keeps for each line, with which the C++ kernel skips some
+    resting: Sequence[Tensor] = ()  # a clock and what it keeps for each line, with which a kernel skips some
 
 
 class Target(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
@@ -123,4 +124,4 @@ class TableReporter:
 def _rows_moved(slot: Slot | None) -> str:
     if slot is None or not slot.swept:
         return "rows"
-    return "the rows that still move," if slot.may_rest and slot.parameter.is_cpu else "every row,"
+    return "the rows that still move," if slot.may_rest and slot.parameter.dtype == torch.float32 else "every row,"

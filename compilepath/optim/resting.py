@@ -1,16 +1,18 @@
-"""Lets a sweep on the CPU skip the rows that have come to rest.
+"""Lets a sweep skip the rows that have come to rest.
 
 With no gradient, a row under Adam or momentum moves less at every step, until eager's own step rounds to nothing. From
 then on only its state decays, and that can wait: until the row's next gradient, or until anything uses the state.
 Weights never wait.
 """
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 
 from compilepath._compat.memory import is_alone
 from compilepath._compat.tripwire import Tripwire, memory_of
@@ -18,13 +20,14 @@ from compilepath.embedding.launch import cpp
 from compilepath.embedding.targets import Sweep, Target
 from compilepath.errors import log
 from compilepath.interrupts import deferred_interrupts
+from compilepath.kernels import clock, transfers
 from compilepath.kernels.formula import MAX_STATES, Formula
 from compilepath.kernels.variant import Action
 from compilepath.optim.rules import Rest
 from compilepath.optim.slots import Slot
 
 _MAX_STEPS = 4096  # between catching up. The clock has a row for each, and every step multiplies them all.
-_HEADER = 3  # as `Clock` in sweep.cpp
+_CAUGHT_UP_AT_ONCE = 1 << 22  # lines, on a GPU
 _RATE_GROWTH = 4  # a warm-up wakes every row once for each such factor
 
 # A step's graphs share them, so that a change of graph wakes no row.
@@ -32,61 +35,99 @@ _known: "WeakValueDictionary[tuple[Any, ...], RestingRows]" = WeakValueDictionar
 lock = threading.RLock()  # a thread that reads state must not catch up in the middle of a sweep
 
 
-def resting_rows(slots: Sequence[Slot], formula: Formula) -> "RestingRows":
+def resting_rows(slots: Sequence[Slot], formula: Formula, language: str) -> "RestingRows":
     """For slots of one parameter group."""
-    key = (formula, *((id(tensor), memory_of(tensor)) for slot in slots for tensor in slot.tensors))
-    return _known.get(key) or _known.setdefault(key, RestingRows(slots, formula))
+    key = (formula, language, *((id(tensor), memory_of(tensor)) for slot in slots for tensor in slot.tensors))
+    return _known.get(key) or _known.setdefault(key, RestingRows(slots, formula, language))
 
 
 class RestingRows:
-    def __init__(self, slots: Sequence[Slot], formula: Formula) -> None:
-        self._formula, self._states = formula, [slot.tensors for slot in slots]
-        with torch.inference_mode(False), torch.device("cpu"):
-            self._clock = torch.zeros(_HEADER + (_MAX_STEPS + 1) * MAX_STATES, dtype=torch.float64)
-            counts = [-(-slot.parameter.numel() // cpp.LINE) for slot in slots]
-            # For `Sweep.resting`: the clock, the step that last wrote each line's state, and a bit for each that moves.
-            self.records = [
-                (self._clock, torch.empty(each, dtype=torch.int16), torch.empty(-(-each // 64), dtype=torch.int64))
-                for each in counts
-            ]
-        self._header, self._decays = (
-            self._clock.numpy()[:_HEADER],
-            self._clock.numpy()[_HEADER:].reshape(-1, MAX_STATES),
-        )
+    """The host's part is in `prepare`. A CUDA graph may replay the rest of a step: the sweep, then `count_step`."""
+
+    def __init__(self, slots: Sequence[Slot], formula: Formula, language: str) -> None:
+        self._formula, self._states, self._in_cpp = formula, [slot.tensors for slot in slots], language == cpp.LANGUAGE
+        with torch.inference_mode(False), slots[0].parameter.device:
+            self._clock = torch.zeros(clock.DECAYS + (_MAX_STEPS + 1) * MAX_STATES, dtype=torch.float64)
+            self._decays = self._clock[clock.DECAYS :].view(-1, MAX_STATES)
+            self._given, self._steps = self._clock[: clock.STEPS], self._clock[clock.STEPS : clock.DECAYS]
+            self.records = [self._new_records(-(-slot.parameter.numel() // clock.LINE)) for slot in slots]
         self._wires: list[list[Tripwire]] = []
-        self._now, self._highest_rate, self._epsilon = 0, 0.0, 0.0
+        self._prepared, self._highest_rate, self._epsilon = 0, 0.0, 0.0
+        self._numbers: list[float] = []
+        self._stream: torch.cuda.Stream | None = None
         self._explained = False
+        self._reset()
 
-    def before_sweep(self, rest: Rest | None) -> None:
+    def _new_records(self, lines: int) -> tuple[Tensor, ...]:
+        """For `Sweep.resting`: the clock, the step that last wrote each line's state, and a bit for each that moves."""
+        moving = torch.empty(-(-lines // 64) if self._in_cpp else 0, dtype=torch.int64)
+        return self._clock, torch.empty(lines, dtype=torch.int16), moving
+
+    def _reset(self) -> None:
+        self._clock[: clock.DECAYS].zero_()
+        self._decays.fill_(1)
+        for _, written, moving in self.records:
+            written.zero_()
+            moving.fill_(-1)
+        self._prepared, self._numbers = 0, []
+
+    def prepare(self, rest: Rest | None) -> None:
         """With None, the coming sweep moves every row and leaves its state current."""
-        if rest is None or self._now == _MAX_STEPS or rest.rate > self._highest_rate or rest.epsilon != self._epsilon:
-            self.catch_up()
-        if rest is not None and (self._wires or self._start(rest)):
-            self._header[:] = self._now + 1, rest.shrink, self._highest_rate / rest.rate if rest.rate else torch.inf
-        else:
-            self._header[0] = 0
+        with lock:
+            is_full = self._prepared == _MAX_STEPS
+            if rest is None or is_full or rest.rate > self._highest_rate or rest.epsilon != self._epsilon:
+                self.catch_up()
+            if rest is None or not (self._wires or self._start(rest)):
+                return
+            self._prepared += 1
+            self._stream = torch.cuda.current_stream(self._clock.device) if self._clock.is_cuda else None
+            headroom = self._highest_rate / rest.rate if rest.rate else torch.inf
+            numbers = [1, rest.shrink, headroom, *rest.decays, *[1] * (MAX_STATES - len(rest.decays))]
+            if numbers != self._numbers:
+                self._numbers, on_host = numbers, torch.tensor(numbers, dtype=torch.float64, device="cpu")
+                self._given.copy_(transfers.pinned(on_host, self._clock.device), non_blocking=True)
 
-    def after_sweep(self, rest: Rest | None) -> None:
-        if rest is not None and self._wires:
-            self._now += 1
-            earlier = self._decays[: self._now, : len(rest.decays)]
-            earlier *= rest.decays
-            earlier.clip(min=torch.finfo(torch.float32).tiny, out=earlier)  # an infinite state stays so
+    def count_step(self, valid: Tensor | None) -> None:
+        happened = self._given[clock.IS_ON] if valid is None else self._given[clock.IS_ON] * valid
+        # A replay may come at any step, but the host's own sweep needs only the steps so far.
+        decays = self._decays[: self._prepared + 1] if self._in_cpp else self._decays
+        decays.mul_(self._given[clock.STEP_DECAYS :] ** happened)
+        decays.clamp_(min=torch.finfo(torch.float32).tiny)  # an infinite state stays so
+        decays.index_fill_(0, self._steps.add_(happened).long(), 1)
 
     def catch_up(self) -> None:
         """Makes all state current. Its user may write to it, so every row counts as moving again."""
         with lock, deferred_interrupts():
             if not self._wires:
                 return
-            states = [[wire.plain for wire in wires] for wires in self._wires]
-            sweeps = (Sweep(self._formula, 0, records) for records in self.records)
-            cpp.catch_up(
-                [Target(0, Action.COLLECT, own[0], own, how) for own, how in zip(states, sweeps)], self._formula
-            )
+            with self._after_the_sweeps():
+                self._apply_decays([[wire.plain for wire in wires] for wires in self._wires])
+                self._reset()
             for wire in (wire for wires in self._wires for wire in wires):
                 wire.remove()
-            self._wires, self._now = [], 0
-            self._header[0] = 0  # the first launch of a sweep reads addresses, and so comes here
+            self._wires = []
+
+    @contextlib.contextmanager
+    def _after_the_sweeps(self) -> Iterator[None]:
+        """The state's user may be on another stream."""
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream), torch.no_grad():
+            yield
+        if self._stream is not None:
+            torch.cuda.current_stream(self._clock.device).wait_stream(self._stream)
+
+    def _apply_decays(self, states: list[list[Tensor]]) -> None:
+        if self._in_cpp:
+            sweeps = (Sweep(self._formula, 0, records) for records in self.records)
+            targets = [Target(0, Action.COLLECT, own[0], own, how) for own, how in zip(states, sweeps)]
+            cpp.catch_up(targets, self._formula)
+            return
+        for own, (_, written, _) in zip(states, self.records):
+            for state, decays in zip(own, self._decays.float().unbind(1)):
+                parts = state.view(-1).split(_CAUGHT_UP_AT_ONCE * clock.LINE)
+                for part, steps in zip(parts, written.split(_CAUGHT_UP_AT_ONCE)):
+                    factors, whole = decays[(steps % clock.AT_REST).int()], len(part) // clock.LINE
+                    part[: whole * clock.LINE].view(-1, clock.LINE).mul_(factors[:whole, None])
+                    part[whole * clock.LINE :].mul_(factors[-1:])
 
     def _start(self, rest: Rest) -> bool:
         if not all(is_alone(tensor) for state in self._states for tensor in state):
@@ -97,9 +138,5 @@ class RestingRows:
         if rest.rate > self._highest_rate:
             self._highest_rate = rest.rate * (_RATE_GROWTH if self._highest_rate else 1)
         self._epsilon = rest.epsilon
-        self._decays.fill(1)
-        for _, written, moving in self.records:
-            written.zero_()
-            moving.fill_(-1)
         self._wires = [[Tripwire(tensor, self.catch_up) for tensor in state] for state in self._states]
         return True

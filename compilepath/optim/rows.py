@@ -93,6 +93,7 @@ class RowUpdater:
         """Uploads the coefficients for `update`. Of the last `unknown` steps, `bad` did not happen."""
         choices = range(unknown + 1 if self.schedule.follows_step else 1)
         self._upload.put([self.schedule.coefficients(each) for each in choices], bad, self.tables[0].device)
+        self._sweeps.prepare(self.schedule)
 
     def step(self, called: Sequence[TableSet], calls: Sequence[Call], penalties: Penalties | None = None) -> None:
         """A whole update, for a batch that is known to be valid."""
@@ -116,7 +117,7 @@ class RowUpdater:
         kernels, step = called[0].kernels, UpdateArgs(self._upload.tensor, scale, valid)
         if self._swept.tables:
             targets, added = self._swept.targets_of(called), for_sweep(penalties or {}, self._swept.tables)
-            with self._sweeps.stepping(self.schedule, scale):
+            with self._sweeps.stepping(step, kernels.LANGUAGE):
                 kernels.sweep(targets, calls, step, added, self._swept.take_entries(targets, calls, scale))
             step = step._replace(coefficients=step.coefficients[: self._merged_coefficients])
         if self._merged.tables:

@@ -14,6 +14,7 @@ from compilepath.compiler.capacities import Roles, capacity_for, is_snug
 from compilepath.embedding import error_flags
 from compilepath.errors import warn_slow
 from compilepath.kernels import transfers
+from compilepath.optim import resting
 from compilepath.runtime import cuda_graphs
 from compilepath.runtime.collectives import CollectivesOutside
 
@@ -145,7 +146,8 @@ class Replayer:
             results = self._run_and_record(sizes, arguments)
         elif recording is not None:
             recording.fill(arguments)
-            results = recording.replay()
+            with resting.lock:
+                results = recording.replay()
             torch.autograd.graph.increment_version(recording.written)
             recording.last_used = recorder.clock
             recorder.replayed += 1

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from compilepath._compat import compiler
 from compilepath.embedding.launch.triton import launch
+from compilepath.kernels.cpp import calls
+from compilepath.optim import penalties
 from compilepath.runtime import cuda_graphs, program
 
 aten = torch.ops.aten
@@ -53,7 +55,8 @@ class Tape(TorchDispatchMode):
     def as_stream(self, stream):
         """Only recordings change the stream."""
         self._on_host.clear()
-        with mock.patch.object(launch, "run_kernel", self._note_kernel), self:
+        in_cpp = mock.patch.object(penalties, "run", lambda *args: self.launches.append(lambda: calls.run(*args)))
+        with mock.patch.object(launch, "run_kernel", self._note_kernel), in_cpp, self:
             yield
 
     def _note_kernel(self, *args, **kwargs):

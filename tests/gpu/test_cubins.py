@@ -13,9 +13,12 @@ from triton.backends.compiler import GPUTarget
 
 from compilepath._compat.triton import OPTIONS
 from compilepath.embedding.launch.triton import launch, trial
+from compilepath.embedding.targets import Sweep
+from compilepath.kernels.formula import Formula
 from compilepath.kernels.storage import Storage
 from compilepath.kernels.triton.tiles import Build, candidates, untuned
 from compilepath.kernels.variant import TABLE_TYPES, Action, Decay, Options, Pooling, Variant
+from compilepath.optim.rules import Adam
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="kernels were declared for the interpreter"
@@ -126,6 +129,14 @@ def test_every_tile_is_lean_and_moves_whole_vectors(compiled, tmp_path, architec
         and width > 1
     )
     assert terms == ({2} if sums_rows else set())
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [(80, torch.float32), (90, torch.bfloat16)])
+def test_the_largest_sweep_spills_nothing(compiled, tmp_path, monkeypatch, architecture, dtype):
+    monkeypatch.setattr(trial, "_SWEEP", Sweep(Formula(Adam(True, amsgrad=True).apply, 3, 8), 0))
+    build = untuned(variant_of(Action.COLLECT, dtype, 10))
+    registers, spilled = resources(compiled(architecture, launches_of(build))["sweep"], tmp_path)
+    assert registers <= MOST_REGISTERS and not spilled
 
 
 def test_a_table_at_an_odd_address_spills_nothing(compiled, tmp_path):

@@ -14,6 +14,8 @@ from compilepath._compat.compiler import graphs_compiled
 from compilepath.compiler.capacities import capacity_for, is_snug
 from compilepath.distributed.bag_capacities import BagCapacities
 from compilepath.errors import SlowPathWarning
+from compilepath.kernels import clock
+from compilepath.optim import resting
 from compilepath.runtime import cuda_graphs, replay
 
 REPLAY = {"mode": "reduce-overhead"}
@@ -75,6 +77,36 @@ def test_tables_under_adam_and_reloaded_state(device, graphs, monkeypatch):
     twins.train(batches(7, 11))
     twins.check()
     assert graphs == {"recorded": 2, "replayed": 4}
+
+
+class OneTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(ROWS, 16)
+
+    def forward(self, batch):
+        rows = self.table(batch.ids[:6])
+        return (rows.sum(1) - batch.labels).square().mean(), rows
+
+
+def test_rows_rest_across_replays_bad_batches_and_reads(device, graphs, monkeypatch):
+    """At these betas a row rests after about five steps."""
+    delay_checks(monkeypatch)
+    optimize = lambda model: [torch.optim.Adam(model.parameters(), 0.01, (0.02, 0.9), eps=1e-3)]  # noqa: E731
+    twins = Twins(device, lambda device: OneTable().to(device), optimize, **REPLAY)
+    every = [plain_batch(seed, 9) for seed in range(20)]
+    few = [each._replace(ids=each.ids % 2) for each in every]
+    twins.train(every[:4])
+    twins.train(few[4:12], steady=True)
+    twins.refuse(few[0]._replace(ids=few[0].ids + ROWS), "has id")
+    twins.train(few[12:14])
+    state = twins.optimizers[0][0].state[twins.models[0].table.weight]["exp_avg"]
+    (written,) = (rows.records[0][1] for rows in resting._known.values() if rows._states[0][0] is state)
+    assert (written.cpu() >= clock.AT_REST).tolist() == [False] * 2 + [True] * (ROWS - 2)
+    for part in (every[14:17], every[17:]):
+        twins.train(part)
+        twins.check()
+    assert graphs["recorded"] == 1
 
 
 class Fields(nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import threading
 
@@ -11,6 +12,8 @@ from support import Pair, loop_step, training_state
 from torch import nn, optim
 
 import compilepath
+from compilepath._compat.tripwire import Tripwire
+from compilepath.kernels import clock
 from compilepath.optim import resting
 
 pytestmark = pytest.mark.filterwarnings("error::compilepath.SlowPathWarning")
@@ -187,8 +190,10 @@ def test_a_thread_that_reads_the_state_changes_nothing(without_inductor):
     check(pair)
 
 
-def test_a_norm_that_is_nan_spoils_resting_rows_as_in_eager(without_inductor):
-    pair = train(pair_of(max_grad_norm=1.0), range(5), max_norm=1.0)
+@pytest.mark.parametrize("kernels", ["cpp", "triton"])
+def test_a_norm_that_is_nan_spoils_resting_rows_as_in_eager(kernels, without_inductor):
+    pair = pair_of(build=lambda: Tables(dims=(10,)), max_grad_norm=1.0, kernels=kernels)
+    train(pair, range(3), max_norm=1.0)
     ids, targets = draw(5)
     pair.step(ids, targets * torch.nan)
     assert all(table.isnan().all() for table in pair.model.parameters())
@@ -236,6 +241,36 @@ def test_in_triton(name, without_inductor):
     pytest.importorskip("triton")
     build = lambda: Tables(PENALTIES["square"] if name == "decay" else None, (10, 10))  # noqa: E731
     check(train(pair_of(name, build=build, kernels="triton", max_grad_norm=0.5), range(3), max_norm=0.5))
+
+
+def records_of(pair):
+    state = pair.optimizer.state[pair.model.tables[0].weight]["exp_avg"]
+    (rows,) = (rows for rows in resting._known.values() if rows._states[0][0] is state)
+    return rows.records[0][1]
+
+
+@pytest.mark.parametrize("decay", [0, 0.1])
+@pytest.mark.parametrize("kernels", ["triton", "torch's operators in every other step"])
+def test_rows_rest_in_triton(kernels, decay, without_inductor, monkeypatch):
+    """At these betas a row rests after about ten steps."""
+    pytest.importorskip("triton")
+    from compilepath.embedding.launch import aten
+    from compilepath.embedding.launch.triton import checked
+
+    def optimize(model):
+        return optim.AdamW(model.parameters(), 0.01, (0.2, 0.99), weight_decay=decay)
+
+    pair = Pair(lambda: Tables(dims=(10,)), optimize, close=TIGHT, kernels="triton")
+    if kernels != "triton":  # as a replay would, without setting off the tripwires
+        turns = itertools.cycle([checked.sweep, aten.sweep])
+        monkeypatch.setattr(Tripwire, "_swap", lambda self: setattr(self, "plain", self._tensor))
+        monkeypatch.setattr(checked, "sweep", lambda *arguments: next(turns)(*arguments))
+    train(train(pair, range(6)), range(6, 24), absent=True)
+    assert (records_of(pair)[:100] >= clock.AT_REST).all() and (records_of(pair) < clock.AT_REST).any()
+    train(pair, range(24, 28))
+    for rows in list(resting._known.values()):
+        rows.catch_up()
+    check(pair)
 
 
 def test_clipping_in_the_users_loop(without_inductor):

@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from compilepath.embedding.batch import Bags, Call
 from compilepath.embedding.launch.aten_check import between, positions
 from compilepath.embedding.launch.aten_check import check as check
 from compilepath.embedding.quantised import decode
 from compilepath.embedding.tables import TableSet
-from compilepath.embedding.targets import PenaltyArgs, TargetGroup, Targets, TargetTable, UpdateArgs
-from compilepath.kernels import transfers
+from compilepath.embedding.targets import PenaltyArgs, Sweep, TargetGroup, Targets, TargetTable, UpdateArgs
+from compilepath.kernels import clock, transfers
+from compilepath.kernels.formula import MAX_STATES
 from compilepath.kernels.rounding import round_stochastically
 from compilepath.kernels.variant import STATES, Action, Decay
 
@@ -196,6 +198,38 @@ def sweep(
             factor = penalties.factors[index]
             grad = torch.where(factor != 0, grad + factor * penalties.weights[index].data, grad)
         numbers = list(step.coefficients[how.first_coefficient :][: how.formula.coefficients])
-        news = how.formula.apply(weight, grad if step.scale is None else grad * step.scale, olds, numbers)
+        grad = grad if step.scale is None else grad * step.scale
+        if how.resting:
+            tensors.append(how.resting[1])
+            news = _step_moving_lines(how, weight, grad, olds, numbers)
+        else:
+            news = how.formula.apply(weight, grad, olds, numbers)
         for tensor, new in zip(tensors, news):
             tensor.copy_(new if step.valid is None else torch.where(step.valid, new, tensor))
+
+
+def _step_moving_lines(
+    how: Sweep, weight: Tensor, grad: Tensor, stored: list[Tensor], numbers: list[Tensor]
+) -> list[Tensor]:
+    """As the Triton kernel, whose place it may take in any step. The new weights and state, then the lines' records."""
+    times, written, _ = how.resting
+    is_on, shrink, headroom = times[clock.IS_ON] != 0, times[clock.SHRINK].float(), times[clock.HEADROOM].float()
+
+    def in_line(of_elements: Tensor) -> Tensor:
+        return functional.pad(of_elements.flatten(), (0, -weight.numel() % clock.LINE)).view(-1, clock.LINE).any(1)
+
+    def spread(of_lines: Tensor) -> Tensor:
+        return of_lines[:, None].expand(-1, clock.LINE).flatten()[: weight.numel()].view_as(weight)
+
+    decays = times[clock.DECAYS :].view(-1, MAX_STATES).float()[(written % clock.AT_REST).int()]
+    state = [each * spread(decay) for each, decay in zip(stored, decays.unbind(1))]
+    is_written = in_line(grad != 0) | ~is_on
+    new_weight, *new_state = how.formula.apply(weight, grad, state, numbers)
+    move = how.formula.apply(torch.zeros_like(weight), torch.zeros_like(weight), state, numbers)[0]
+    goes_on = in_line(~(move.abs() * headroom <= weight.abs() * clock.HALF_SPACING))
+    now = ((times[clock.STEPS] + 1) * is_on).to(written.dtype)
+    return [
+        torch.where(spread(is_written | (written < clock.AT_REST)), new_weight, weight * shrink),
+        *(torch.where(spread(is_written), new, old) for new, old in zip(new_state, stored)),
+        torch.where(is_written, now, torch.where(goes_on, written, written | clock.AT_REST)),
+    ]

@@ -13,6 +13,7 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import PenaltyArgs, Target, TargetGroup, Targets, UpdateArgs
 from compilepath.errors import InvalidBatchError
+from compilepath.kernels.clock import LINE
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, plain_kernel, run
 from compilepath.kernels.formula import MAX_STATES, Formula
@@ -20,7 +21,6 @@ from compilepath.kernels.variant import Action, Pooling, Variant
 
 LANGUAGE = "cpp"
 
-LINE = 16  # the elements that a sweep steps together, and that come to rest together
 _BAD_BATCH = 1
 _ENTRY_POINTS = {
     Action.POOL: (("storage.h", "forward.cpp"), "pool", 4),

@@ -2,12 +2,9 @@
 //
 // A table with a `Clock` skips the lines that have come to rest, and writes a line's state only when it has a gradient.
 
-// As `RestingRows` lays it out.
+// See kernels/clock.py.
 struct Clock {
-  double now;       // the steps since all state was current; 0 if this step must keep it so
-  double shrink;    // of a weight at rest
-  double headroom;  // the most that the learning rate may grow by
-  double decay[][MAX_STATES];  // for each step, by how much state that was written then has shrunk since
+  double is_on, shrink, headroom, step_decays[MAX_STATES], steps, decay[][MAX_STATES];
 };
 
 // A row of `Targets.sweep_descriptor`.
@@ -156,7 +153,7 @@ static void step_moving(const Table table, Gradient gradient, int64_t begin, int
 
   const Clock& clock = *table.clock;
   const float shrink = clock.shrink, headroom = clock.headroom;
-  const bool tries_to_rest = ((int64_t)clock.now + begin / TASK_LINES) % STEPS_BETWEEN_TRIES == 0;
+  const bool tries_to_rest = ((int64_t)clock.steps + begin / TASK_LINES) % STEPS_BETWEEN_TRIES == 0;
   uint16_t moving[TASK_LINES];
   int64_t count = 0;
   for (int64_t word = begin; word < end; word += 64)
@@ -191,7 +188,7 @@ static void step_moving(const Table table, Gradient gradient, int64_t begin, int
       multiply(grad, numbers.scale);
       line.step(grad, numbers.coefficients);
       line.store_state();
-      table.written[index] = clock.now;
+      table.written[index] = clock.steps + 1;
     } else {
       const bool moves = !tries_to_rest || line.moves(numbers.coefficients, headroom);
       line.step(zeros(), numbers.coefficients);
@@ -231,7 +228,7 @@ EXPORT int64_t sweep(const Table* tables, int64_t table_count, const Collected* 
     Numbers numbers = {{}, scale ? *scale : 1.0f, 0.0f, nullptr};
     if (penalties) numbers.penalty = penalties[table.index], numbers.penalised = penalised[table.index];
     memcpy(numbers.coefficients, coefficients + table.first_coefficient, sizeof numbers.coefficients);
-    const auto step = table.clock && table.clock->now ? step_moving : step_all;
+    const auto step = table.clock && table.clock->is_on ? step_moving : step_all;
     step(table, Gradient(collected[t], table.dim, begin), begin, end, numbers);
   });
   return OK;

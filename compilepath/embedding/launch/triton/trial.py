@@ -19,8 +19,8 @@ from compilepath.embedding.quantised import encode
 from compilepath.embedding.spec import Feature, Layout, TableSpec
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import Sweep, Target, UpdateArgs, group_targets
-from compilepath.kernels import transfers
-from compilepath.kernels.formula import Formula
+from compilepath.kernels import clock, transfers
+from compilepath.kernels.formula import MAX_STATES, Formula
 from compilepath.kernels.triton.tiles import Build
 from compilepath.kernels.variant import STATES, Action, Options, Pooling, Variant
 
@@ -83,14 +83,17 @@ class Scratch:
             [1 if each else dim for each in _STATES.get(action, ())],
         )
         state = [[self._eighths(rows, each).abs().to(state_type) for each in state_dims] for _ in weights]
-        sweep = _SWEEP if action == Action.COLLECT else None
+        # The first table's lines may rest.
+        resting = self._resting(rows * dim) if action == Action.COLLECT and table_type == torch.float32 else ()
+        sweeps = (_SWEEP._replace(resting=resting), _SWEEP) if action == Action.COLLECT else (None, None)
         targets = [
-            Target(id(weight), action, weight, own, sweep, variant.options) for weight, own in zip(weights, state)
+            Target(id(weight), action, weight, own, sweep, variant.options)
+            for weight, own, sweep in zip(weights, state, sweeps)
         ]
         has_options = variant.options != Options()
         targets, numbers = (targets[:1], _WITH_OPTIONS) if has_options else (targets, _COEFFICIENTS)
         self._targets = group_targets([self.tables], targets)
-        self._contents = [*weights, *(each for own in state for each in own)]
+        self._contents = [*weights, *(each for own in state for each in own), *resting[1:2]]
 
         shuffled = torch.randperm(len(_KEYS) * samples, generator=self._generator, device=_HOST)
         of_bags = torch.tensor(lengths, device=_HOST)[shuffled % len(lengths)]
@@ -115,6 +118,13 @@ class Scratch:
         self._step = UpdateArgs(
             coefficients, coefficients[0] if variant.scaled else None, valid if variant.masked else None
         )
+
+    def _resting(self, elements: int) -> tuple[Tensor, ...]:
+        """Two steps in. State from before them has decayed to nothing, so those lines come to rest."""
+        times = [1, 0.5, 1, *[0.5] * MAX_STATES, 2, *(decay for decay in (0, 0.5, 1, 1) for _ in range(MAX_STATES))]
+        lines = -(-elements // clock.LINE)
+        written = (self._below(3, lines) + self._below(2, lines) * clock.AT_REST).to(self._device, torch.int16)
+        return torch.tensor(times, dtype=torch.float64, device=self._device), written, written[:0]
 
     def _below(self, end: int, *shape: int) -> Tensor:
         return torch.randint(end, shape, generator=self._generator, device=_HOST)
