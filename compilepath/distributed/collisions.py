@@ -10,7 +10,7 @@ from compilepath._compat import torchrec_collisions as private
 from compilepath.distributed.placement import Placement
 from compilepath.embedding import undo
 from compilepath.frontend.torchrec.remapper import Remapper, replace_runs, rows_for
-from compilepath.kernels.library import define
+from compilepath.kernels.library import define, owner_of
 
 
 class ShardRemapper(Remapper):
@@ -40,7 +40,7 @@ class ShardRemapper(Remapper):
 # `runs` is [pieces, sources, 2]: where the ids of the pieces from `first_piece` on begin and end.
 remap_shard = define(
     "remap_shard(Tensor(a!) remapper, Tensor ids, Tensor runs, int first_piece) -> Tensor",
-    lambda remapper, *arguments: Remapper.behind(remapper).remap(*arguments),
+    lambda remapper, *arguments: owner_of(remapper).remap(*arguments),
     lambda remapper, ids, *_: torch.empty_like(ids),
 )
 # Keeps a later call's eviction from resetting rows before these have been looked up.

@@ -12,9 +12,8 @@ from compilepath._compat.shapes import new_size
 from compilepath.distributed.all_to_all import IdsAllToAll
 from compilepath.distributed.collection import ShardedCollection
 from compilepath.embedding.batch import RawBags
-from compilepath.embedding.keys import KeyOrder
 from compilepath.errors import InvalidBatchError
-from compilepath.kernels.library import define, define_check
+from compilepath.kernels.library import define, define_check, owner_of
 
 _arrived: dict[int, dict[str, Tensor]] = {}
 _tickets = itertools.count(1)
@@ -24,7 +23,7 @@ def _input_dist(number: int, keys: Tensor, *arguments: Any) -> tuple[Tensor, Ten
     collection, raw = ShardedCollection.by_number[number], RawBags._make(arguments[: len(RawBags._fields)])
     outgoing, failure = [], None
     try:
-        outgoing = [collection.input_dist.pack(KeyOrder.behind(keys), raw)]
+        outgoing = [collection.input_dist.pack(owner_of(keys), raw)]
     except InvalidBatchError as error:
         failure = error
     try:

@@ -1,35 +1,26 @@
 """A batch's key order, as a tensor that a graph can take as input, so that another order needs no new graph."""
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar
-from weakref import WeakValueDictionary
-
-import torch
-from torch import Tensor
 
 from compilepath.embedding.spec import Layout
 from compilepath.errors import InvalidBatchError
+from compilepath.kernels.library import HasToken
 
 # A loader that shuffles its keys must not grow memory without bound.
 _REMEMBERED_ORDERS = 256
 
 
-class KeyOrder:
+class KeyOrder(HasToken):
     """The keys of a batch and of its inverse indices. `token` stands for them in a graph."""
 
-    _by_number: ClassVar["WeakValueDictionary[int, KeyOrder]"] = WeakValueDictionary()
     _pinned: ClassVar[set["KeyOrder"]] = set()
-    _numbers = itertools.count(1)
 
     def __init__(self, keys: tuple[str, ...], inverse_keys: tuple[str, ...]) -> None:
+        super().__init__()
         self.keys, self.inverse_keys = keys, inverse_keys
-        number = next(self._numbers)
-        with torch.inference_mode(False):
-            self.token = torch.tensor([number], device="cpu")
-        self._by_number[number] = self
 
     @classmethod
     def of(cls, keys: Sequence[str], inverse_keys: Sequence[str] = ()) -> "KeyOrder":
@@ -39,10 +30,6 @@ class KeyOrder:
         """The token's value, for a graph to hold as a constant. It then stays valid for good."""
         self._pinned.add(self)
         return int(self.token)
-
-    @classmethod
-    def behind(cls, token: Tensor) -> "KeyOrder":
-        return cls._by_number[int(token)]
 
     def locate(self, layout: Layout, expanded: bool) -> list[tuple[int, int, int]]:
         """For each feature: its key's position, its row of the inverse indices, and its table's row count."""

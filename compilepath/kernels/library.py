@@ -63,4 +63,14 @@ def owner_if_handle(value: object) -> Any:
     if type(value) is not Tensor or value.dtype != torch.float64 or value.shape != (1,) or not value.is_cpu:
         return None
     owner = _owners.get(value.item())
-    return owner if owner is not None and owner.handle is value else None
+    return owner if getattr(owner, "handle", None) is value else None
+
+
+class HasToken:
+    """Its `token` is a handle of int64, which takes no gradient and which a graph can make from a constant."""
+
+    def __init__(self) -> None:
+        number = next(_numbers)
+        with torch.inference_mode(False):
+            self.token = torch.tensor([number], device="cpu")
+        _owners[number] = self

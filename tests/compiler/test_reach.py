@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import Pair, graphs_compiled, loop_step, slow_warnings, training_state
 from torch import nn
+from torch.autograd import Variable
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from without_inductor import UNDER_INDUCTOR
@@ -162,6 +163,21 @@ def test_numbers_that_pass_through_numpy(route, without_inductor):
     assert graphs_compiled() == 1
     pair.model.columns = pair.reference.columns = (2, 3)
     pair.train(batches)
+
+
+class Legacy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(ROWS, 4)
+
+    def forward(self, users):
+        rows, start = self.table(Variable(users)), Variable(torch.ones(len(users), 4), requires_grad=False)
+        return ((start + rows) * Variable(rows)).mean()
+
+
+def test_the_legacy_variable_stays_in_the_graph(without_inductor):
+    Pair(Legacy, adam).train([ids(size) for size in SIZES])
+    assert graphs_compiled() == 1
 
 
 class Branching(nn.Module):

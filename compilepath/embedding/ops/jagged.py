@@ -8,9 +8,8 @@ from torch import Tensor
 from compilepath._compat.shapes import check, new_size
 from compilepath.embedding import key_bounds
 from compilepath.embedding.batch import Checked, RawBags
-from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.ops.outlines import define_outline, define_view_outline
-from compilepath.kernels.library import define, define_check, define_composite
+from compilepath.kernels.library import define, define_check, define_composite, owner_of
 
 # `name` is what `explain` calls the symbol. If nothing uses the size, the call is dropped, and the symbol with it.
 read_size = define("read_size(Tensor size, str name) -> SymInt", lambda size, name: int(size), lambda *_: new_size())
@@ -46,7 +45,7 @@ def positions_of(bounds: Tensor, chosen: Tensor, total: int | None, name: str) -
 
 def _check_key_bounds(keys: Tensor, *arguments: Any) -> Checked:
     ids, lengths, weights, bags_per_key, _, longest = arguments
-    order, raw = KeyOrder.behind(keys), RawBags(ids, lengths, weights, bags_per_key, None)
+    order, raw = owner_of(keys), RawBags(ids, lengths, weights, bags_per_key, None)
     return (key_bounds.on_host if lengths.is_cpu else key_bounds.on_device)(order, raw, longest)
 
 

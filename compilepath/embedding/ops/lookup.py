@@ -11,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from compilepath._compat.buffers import recycled
 from compilepath.embedding.batch import Bags, Call, Checked, RawBags
 from compilepath.embedding.checks import check_structure
-from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
 from compilepath.kernels.library import define, define_check, new_handle, owner_of
 
@@ -56,7 +55,7 @@ def usable_call(grad: Tensor, *bags: Any) -> Call:
 def _check_bags(handle: Tensor, keys: Tensor, *arguments: Any) -> Checked:
     ids, lengths, weights, bags_per_key, inverse, samples, _, *optional = arguments
     counts, selection = (*optional, None, None)[:2]
-    tables, order = owner_of(handle).tables.select(selection), KeyOrder.behind(keys)
+    tables, order = owner_of(handle).tables.select(selection), owner_of(keys)
     check_structure(tables.layout, order, RawBags(ids, lengths, weights, bags_per_key, inverse), tables.device)
     raw = RawBags(usable_ids(ids), usable_ids(lengths), weights, _as_int64(bags_per_key), _as_int64(inverse))
     return tables.kernels.check(tables, order, raw, samples, counts)

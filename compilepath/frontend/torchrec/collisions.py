@@ -22,7 +22,7 @@ from compilepath.frontend.torchrec.batch import raw_bags, trace_keys
 from compilepath.frontend.torchrec.jagged import select_keys
 from compilepath.frontend.torchrec.remapper import Remapper, hashed, obstacle_among, replace_runs, require_ids, rows_for
 from compilepath.frontend.traced import run_eagerly
-from compilepath.kernels.library import define
+from compilepath.kernels.library import define, owner_of
 
 _REMAPPER = "_compilepath_remapper"
 
@@ -61,7 +61,7 @@ class _CollectionRemapper(Remapper):
 
 def _remap_ids(remapper: Tensor, keys: Tensor, *arguments: Any) -> Tensor:
     *batch, drops_evictions = arguments
-    return Remapper.behind(remapper).remap(KeyOrder.behind(keys), RawBags(*batch), drops_evictions)
+    return owner_of(remapper).remap(owner_of(keys), RawBags(*batch), drops_evictions)
 
 
 # The batch's ids with those of the collection's features replaced by rows. It raises on a bad batch, on a GPU too.

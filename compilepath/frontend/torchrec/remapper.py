@@ -4,10 +4,8 @@ Their own code counts ids and evicts, and their own buffers hold the mapping. To
 step count, eviction or mode is compiled in.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,27 +17,15 @@ from compilepath._compat.modules import GLOBAL_MODULE_HOOKS, hooks_of
 from compilepath.embedding import undo
 from compilepath.embedding.id_map import IdMap
 from compilepath.errors import InvalidBatchError
+from compilepath.kernels.library import HasToken
 
 Runs = Sequence[tuple[int, int]]  # where each begins and ends among the ids
 
 _STEPS = frozenset({"forward", "profile", "remap"})
 
 
-class Remapper:
+class Remapper(HasToken):
     """Operators write to its `token`, which keeps them in the graph and in order."""
-
-    _by_number: ClassVar["WeakValueDictionary[int, Any]"] = WeakValueDictionary()
-    _numbers = itertools.count(1)
-
-    def __init__(self) -> None:
-        number = next(self._numbers)
-        with torch.inference_mode(False):
-            self.token = torch.tensor([number], device="cpu")
-        self._by_number[number] = self
-
-    @classmethod
-    def behind(cls, token: Tensor) -> Any:
-        return cls._by_number[int(token)]
 
 
 def obstacle_among(modules: nn.ModuleDict) -> str:
