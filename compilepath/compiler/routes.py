@@ -100,7 +100,8 @@ def attempt(run: Callable[[], Any], subject: str) -> Any | Refusal:
     except NOT_ONE_GRAPH as error:
         first, *lines = (line.strip() for line in str(error).splitlines())
         details = [line for line in lines if line.startswith(("Explanation:", "File "))]
-        summary = "; ".join([first, *details[:1], *details[1:][-1:]])
+        explanations = [line for line in details if line.startswith("Explanation:")]
+        summary = "; ".join([first, *explanations[:1], *[line for line in details if line not in explanations][-1:]])
         return Refusal(Cause.GRAPH_BREAK, f"{subject} does not trace into one graph ({summary})")
 
 

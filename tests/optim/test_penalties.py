@@ -1,4 +1,4 @@
-"""L2 penalties on whole tables, when the user runs the backward pass."""
+"""L2 penalties on whole tables, when the user runs the backward pass, and on TorchRec's tables."""
 
 import pytest
 import torch
@@ -166,10 +166,42 @@ class PenalisedRanker(Ranker):
         return loss + sum(0.01 * table.square().sum() for table in self.tables.parameters()), *others
 
 
-@pytest.mark.parametrize("route", ["wrapper", "backend"])
-def test_torchrecs_tables(route, computed, without_inductor):
+@pytest.mark.parametrize("route", ["wrapper", "backend", "step"])
+def test_torchrecs_tables(route, computed, request, monkeypatch):
+    if route != "step":
+        request.getfixturevalue("without_inductor")
+    monkeypatch.delattr(compilepath.optim.rows, "dense_gradients")
     Pair(PenalisedRanker, adam, route).train(batches(3))
     assert not computed
+
+
+@pytest.mark.parametrize("name", ["SGD", "RowWiseAdagrad"])
+def test_torchrecs_tables_under_an_in_backward_optimizer(name, without_inductor):
+    from torchrec.optim import RowWiseAdagrad
+
+    def optimize(model):
+        _apply_optimizer_in_backward(getattr(optim, name, RowWiseAdagrad), model.tables.parameters(), {"lr": 0.1})
+        return optim.SGD(model.head.parameters(), 0.1)
+
+    Pair(PenalisedRanker, optimize).train(batches(3))
+
+
+class Aiming(Ranker):
+    def forward(self, batch):
+        loss, *others = super().forward(batch)
+        return loss + 0.01 * self.penalised[0].square().sum(), *others
+
+
+def test_a_penalty_that_moves_to_another_tensor(without_inductor):
+    pair = Pair(Aiming, adam)
+    for model in pair.models:
+        model.penalised = [next(model.tables.parameters())]
+    pair.train(batches(2))
+    for model, optimizer in zip(pair.models, pair.optimizers):
+        model.penalised = [nn.Parameter(torch.ones_like(model.penalised[0]))]
+        optimizer.add_param_group({"params": model.penalised})
+    pair.train(batches(2))
+    torch.testing.assert_close(pair.model.penalised, pair.reference.penalised)
 
 
 def test_without_a_gradient(without_inductor):

@@ -15,7 +15,7 @@ from compilepath.compiler.rewrites.dense import fuse_gru_layers, fuse_layers, fu
 from compilepath.compiler.rewrites.indices import check_indices
 from compilepath.compiler.rewrites.nested import swap_in_parts
 from compilepath.compiler.rewrites.padding import look_up_padded
-from compilepath.compiler.rewrites.penalties import PenaltyRoute, swap_in_sums
+from compilepath.compiler.rewrites.penalties import PenaltyRoute, swap_in_sums, swap_out_penalised
 from compilepath.compiler.rewrites.plain_tables import swap_in_handles
 from compilepath.compiler.rewrites.slices import join_slices
 from compilepath.compiler.rewrites.small_sizes import guard_small_sizes
@@ -23,6 +23,8 @@ from compilepath.compiler.rewrites.sparse_products import swap_in_matrices
 from compilepath.compiler.settings import Settings
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_FOR_PENALTIES = {PenaltyRoute.SWEPT: swap_out_penalised, PenaltyRoute.LAZY: swap_in_sums}
 
 
 def _rewrites_for(settings: Settings) -> list[Callable[[fx.Graph], None]]:
@@ -54,8 +56,8 @@ def with_rewrites(
             attend_jagged(part.graph, settings.kernels)
     with_carriers = swap_in_matrices(graph.graph, inputs)
     inputs = with_carriers(inputs)
-    with_sums = swap_in_sums(graph.graph, inputs) if penalties is PenaltyRoute.LAZY else list
-    inputs = with_sums(inputs)
+    with_penalties = _FOR_PENALTIES[penalties](graph.graph, inputs) if penalties in _FOR_PENALTIES else list
+    inputs = with_penalties(inputs)
     with_handles = swap_in_handles(graph, inputs, settings.kernels, penalties is PenaltyRoute.SWEPT)
     for part in parts:
         for rewrite in _rewrites_for(settings):
@@ -67,6 +69,6 @@ def with_rewrites(
     def run(*arguments: Any) -> Any:
         if check_assumptions is not None:
             check_assumptions(arguments)
-        return compiled(*with_handles(with_sums(with_carriers(with_parts(arguments)))))
+        return compiled(*with_handles(with_penalties(with_carriers(with_parts(arguments)))))
 
     return run

@@ -10,9 +10,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from compilepath._compat.compiler import stand_for
-from compilepath.compiler.nodes import example
+from compilepath._compat.tracing import fresh_number
+from compilepath.compiler.nodes import arguments_of, calls_to, example, with_inputs
+from compilepath.compiler.routes import Cause, Refusal, refuse
+from compilepath.embedding.ops.lookup import pool
 from compilepath.frontend.nn import tables as torch_tables
+from compilepath.kernels.library import owner_if_handle, owner_of
 from compilepath.optim.lazy_gradient import SumsOfSquares
+from compilepath.optim.ops import sum_of_squares
 from compilepath.optim.user_step import watch_optimizers
 
 _SQUARES = ("square", torch.square)
@@ -87,6 +92,46 @@ def replace_penalty(penalty: PenaltyNodes, weight: Tensor, *squares: Any) -> Non
     result.replace_all_uses_with(total)
     for step in reversed(penalty.steps):
         graph.erase_node(step)
+
+
+def swap_out_penalised(graph: fx.Graph, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
+    """A collection's table that the graph reads only for penalties leaves its inputs. The handle stands for it.
+
+    Returns the function that gives the graph's new inputs from its old ones.
+    """
+    placeholders, needed = list(graph.find_nodes(op="placeholder")), with_inputs([graph.output_node()])
+    pooled = {arguments_of(each)["tables"] for each in calls_to(graph, pool) if each in needed and _pools_all(each)}
+    places = {
+        id(weight): (position, index)
+        for position, node in enumerate(placeholders)
+        if node in pooled and (lookup := owner_if_handle(inputs[position])) and lookup.tables.own_update is None
+        for index, weight in enumerate(lookup.tables.weights)
+        if id(weight) in lookup.tables.uses and weight.dim() == 2
+    }
+    removed: dict[int, tuple[int, int]] = {}
+    for position, (node, weight) in enumerate(zip(placeholders, inputs)):
+        if id(weight) in places and len(penalties := penalties_in_graph(node, weight)) == len(node.users):
+            handle, index = removed[position] = places[id(weight)]
+            for penalty in penalties.values():
+                site = fresh_number()
+                replace_penalty(penalty, weight, sum_of_squares, placeholders[handle], index, weight.device, site)
+            graph.erase_node(node)
+
+    def swap(arguments: Sequence[Any]) -> list[Any]:
+        for position, (handle, index) in removed.items():
+            if all(
+                each is not arguments[position]
+                for each in owner_of(arguments[handle]).tables.weights[index : index + 1]
+            ):
+                refuse(Refusal(Cause.OUTDATED, "a penalty is now on another tensor"))
+        return [each for position, each in enumerate(arguments) if position not in removed]
+
+    return swap if removed else list
+
+
+def _pools_all(lookup: fx.Node) -> bool:
+    """Then each table gets a lookup's gradient, which a sweep needs."""
+    return not arguments_of(lookup)["features"]
 
 
 def swap_in_sums(graph: fx.Graph, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
