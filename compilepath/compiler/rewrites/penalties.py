@@ -119,10 +119,7 @@ def swap_out_penalised(graph: fx.Graph, inputs: Sequence[Any]) -> Callable[[Sequ
 
     def swap(arguments: Sequence[Any]) -> list[Any]:
         for position, (handle, index) in removed.items():
-            if all(
-                each is not arguments[position]
-                for each in owner_of(arguments[handle]).tables.weights[index : index + 1]
-            ):
+            if arguments[position] is not owner_of(arguments[handle]).tables.weights[index]:
                 refuse(Refusal(Cause.OUTDATED, "a penalty is now on another tensor"))
         return [each for position, each in enumerate(arguments) if position not in removed]
 
