@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(1)
+
+# A shell's background job starts with Ctrl-C ignored, and some tests raise it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # pytest puts a handler on every logger that does not propagate, and with one here torch dumps every graph it makes.
 logging.getLogger("torch.__trace").propagate = True

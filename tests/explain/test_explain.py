@@ -103,16 +103,29 @@ def test_a_size_read_from_the_data_is_named_after_its_feature():
 def test_breaks_have_the_users_line_and_a_remedy():
     class Noisy(nn.Linear):
         def forward(self, x):
-            if x.sum() > 0:
+            if self.weight.sum() > 0:
                 x = x * 2
             print("scored")
             return super().forward(x)
 
     model = nn.Sequential(Noisy(2, 1))
     branch, printing = explain(model, [torch.ones(3, 2)] * 2, plain_sgd(model)).breaks
-    assert "test_explain.py" in branch.where and branch.where.endswith("if x.sum() > 0:")
+    assert "test_explain.py" in branch.where and branch.where.endswith("if self.weight.sum() > 0:")
     assert "torch.where" in branch.remedy
     assert printing.where.endswith('print("scored")') and "outside the model" in printing.remedy
+
+
+def test_a_test_on_the_batch_is_listed_after_the_break_that_keeps_it_from_being_assumed():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            if x.sum() > 0:
+                x = x * 2
+            print("scored")
+            return super().forward(x)
+
+    model = nn.Sequential(Noisy(2, 1))
+    root, branch = explain(model, [torch.ones(3, 2)] * 2, plain_sgd(model)).breaks
+    assert root.where.endswith('print("scored")') and branch.where.endswith("if x.sum() > 0:")
 
 
 def test_recompiles_have_their_batch_line_and_remedy():
