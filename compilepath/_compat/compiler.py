@@ -30,6 +30,8 @@ else:
 _compile_fx = require("torch._inductor.compile_fx:compile_fx")
 _inductor_config = require("torch._inductor:config")
 _autograd_config = require("torch._functorch:config")
+_graph_compile = require("torch._functorch._aot_autograd:graph_compile")
+require("torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs")
 _mode_options = require("torch._inductor:list_mode_options")
 _shape_config = require("torch.fx.experimental:_config")
 _tracing_context = require("torch._guards:TracingContext.get")
@@ -88,10 +90,15 @@ def run_inductor(
     # AOTAutograd's cache keeps no backward graph for compiled autograd. Nor does it keep the guard on a float that it
     # has compiled in, so it would serve one value's code for all the later ones.
     cached = lowers_backward and not any(map(_is_changing_float, graph.graph.nodes))
-    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE), _compiling():
+    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE), _compiling(), _keeping_saved_tensors():
         return _compile_fx(
             graph, list(inputs), inner_compile=functools.partial(lower, ours, lowers_backward), **keywords
         )
+
+
+def _keeping_saved_tensors() -> contextlib.AbstractContextManager[None]:
+    """A backward graph that may overwrite them refuses `retain_graph`. torch's own setting would have to stay off."""
+    return swapped(_graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: [])
 
 
 def _is_changing_float(node: fx.Node) -> bool:

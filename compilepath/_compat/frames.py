@@ -1,7 +1,7 @@
 """Stands between Dynamo and each frame that it is about to compile."""
 
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from compilepath._compat.probe import require
@@ -19,9 +19,9 @@ _is_torchs_own = require("torch._dynamo.trace_rules:check")
 _dynamo_config = require("torch._dynamo:config")
 _dispatch_modes = require("torch:_C._len_torch_dispatch_stack")
 
-# Takes a frame's code, its locals, and the function that compiles it and returns Dynamo's outcome.
+# Takes a frame, and the function that compiles it and returns Dynamo's outcome.
 # Returns the outcome to use.
-Supervisor = Callable[[CodeType, dict[str, Any], Callable[[], Any]], Any]
+Supervisor = Callable[[FrameType, Callable[[], Any]], Any]
 
 
 def supervised(
@@ -53,7 +53,7 @@ class _Callback:
         if _is_torchs_own(frame.f_code):
             return convert(frame, *state)
         with compile_lock:
-            outcome = self._supervisor(frame.f_code, frame.f_locals, lambda: convert(frame, *state))
+            outcome = self._supervisor(frame, lambda: convert(frame, *state))
         if not has_graph(outcome) and (_dynamo_config.disable or _dispatch_modes()):
             outcome.apply_to_code = False  # or one step under a FLOP counter, say, would leave the frame eager for good
         return outcome
@@ -66,6 +66,11 @@ def has_graph(outcome: Any) -> bool:
 def left_uncompiled() -> Any:
     """The outcome for a frame that gets no more graphs. It keeps those it has, and what it calls is compiled."""
     return _Outcome(_Strategy(_Action.RUN_ONLY, _Action.DEFAULT))
+
+
+def left_eager() -> Any:
+    """The outcome for one run of a frame in which nothing is compiled, not even what it calls."""
+    return _Outcome(_Strategy(_Action.SKIP, _Action.SKIP), apply_to_code=False)
 
 
 def allow_compiling(code: CodeType) -> None:

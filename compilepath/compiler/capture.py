@@ -21,6 +21,7 @@ from compilepath._compat.tracing import BatchRefusedWhileTracing
 from compilepath._compat.values import ordinary_values
 from compilepath.compiler import progress
 from compilepath.compiler.assumptions import Branches, OtherBranch
+from compilepath.compiler.inner_autograd import find_autograd_call
 from compilepath.compiler.recompiles import Recompiles
 from compilepath.errors import CompilerFailed, InvalidBatchError, SlowPathWarning, describe_failure, warn_slow
 from compilepath.frontend.inputs import varying_after_break, varying_dims
@@ -76,8 +77,12 @@ class CompiledFunction:
             own, backend, fullgraph, dynamic, self._compile_frame, self._recompiles.note_failed_guard
         )
         self._cached = without_compiling(own)
+        self._function = function
+        self.autograd_call: str | None = None  # if its graph breaks and it has one, training runs it as it is written
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.autograd_call and torch.is_grad_enabled():
+            return self._function(*args, **kwargs)
         if not self._fullgraph:  # after a graph break, a later part might need compiling when the first has run
             return self._call_or_compile((), args, kwargs)
         return self._call_whole(args, kwargs, may_compile=True)
@@ -131,6 +136,7 @@ class CompiledFunction:
 
     def _take_back(self, call: _Frames, error: BaseException) -> None:
         """Dynamo splits or skips the frames on the way to an exception, and would do so for every later batch."""
+        self.autograd_call = None
         for code in call.skipped:
             frames.allow_compiling(code)
         if not self._fullgraph and not isinstance(error, InvalidBatchError):
@@ -138,8 +144,19 @@ class CompiledFunction:
                 for code in call.compiled:
                     frames.forget_graphs(code)
 
-    def _compile_frame(self, code: types.CodeType, variables: dict[str, Any], convert: Callable[[], Any]) -> Any:
+    def _needs_eager(self, frame: types.FrameType, call: _Frames) -> bool:
+        """For a frame that a graph break has left."""
+        if not self.autograd_call and torch.is_grad_enabled():
+            self.autograd_call = find_autograd_call(frame.f_code, frame.f_globals, frame.f_locals.values())
+            if self.autograd_call:
+                call.failures.append(f"the model trains uncompiled, because its graph breaks and {self.autograd_call}.")
+        return bool(self.autograd_call) and torch.is_grad_enabled()
+
+    def _compile_frame(self, frame: types.FrameType, convert: Callable[[], Any]) -> Any:
+        code, variables = frame.f_code, frame.f_locals
         call, is_entry = _call.get(), code.co_name == f"entry_{self._number}"
+        if not (is_entry or self._fullgraph) and self._needs_eager(frame, call):
+            return frames.left_eager()
         try:
             with ExitStack() as undo:
                 if self._marks:

@@ -103,6 +103,11 @@ def failure(graph: int, error: Exception) -> Fallback:
     return Fallback(f"graph {graph}", reason, "Wrap the module that does this in torch.compiler.disable.")
 
 
+def uncompiled(autograd_call: str) -> Fallback:
+    remedy = "Make that call in your loop, on parameters, and give the compiled model its result."
+    return Fallback("model", f"it trains uncompiled, because its graph breaks and {autograd_call}", remedy)
+
+
 def padded_attention(found: PaddedAttention) -> Fallback:
     remedy = "docs/sequences.md lists the forms that are computed on the real items alone."
     return Fallback(f"attention{found.line}", f"it runs padded, because {found.obstacle}", remedy)

@@ -88,6 +88,7 @@ def explain(
         reporter = TableReporter(target, optimizers, backend.inputs)
         tables = tuple(reporter.tables())
         fallbacks = (*backend.failures, *unadapted(target.survey(kernels)), *reporter.fallbacks())
+        fallbacks += (causes.uncompiled(compiled.autograd_call),) if compiled.autograd_call else ()
         fallbacks += tuple(map(causes.unpipelined, target.sharded.unpipelined.items() if target.sharded else ()))
     recompiles = tuple(replace(each, reason=symbols.renamed(each.reason, backend.graphs)) for each in recompiles)
     timings: tuple[Timing, ...] = ()

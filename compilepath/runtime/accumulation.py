@@ -65,11 +65,9 @@ class Accumulation:
             self._held_tables = {}
 
     def spill(self) -> None:
-        """Moves what is waiting into `.grad`, so that the optimizers themselves can finish the window."""
-        for table, grad in self._table_sums():
-            table.grad = grad
-        for parameter, total in self._dense_sums():
-            parameter.grad = total.clone()
+        """Adds what is waiting to `.grad`, so that the optimizers themselves can finish the window."""
+        for parameter, grad in (*self._table_sums(), *((each, total.clone()) for each, total in self._dense_sums())):
+            parameter.grad = grad if parameter.grad is None else parameter.grad + grad
         self.clear()
 
     def clear(self) -> None:

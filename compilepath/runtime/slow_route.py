@@ -20,8 +20,6 @@ def finish(training: Training, output: Any, backward: Callable[[], None] | None 
     loss: Any = loss_in(output)
     if backward is None and (loss is None or loss.numel() != 1 or not loss.requires_grad):
         raise NoLoss
-    if not accumulation.done:
-        _clear_gradients(training)
     scaler = training.scaling.scaler if training.scaling else None
     if backward is None and scaler is not None:
         loss = scaler.scale(loss)
@@ -63,19 +61,13 @@ def _total_norm(grads: list[Tensor]) -> Tensor:
     return nn.utils.get_total_norm([each if mesh is None else each.full_tensor() for mesh, each in norms.items()])
 
 
-def take_over_window(training: Training) -> None:
-    """Moves the gradients that graphs have accumulated into `.grad`."""
-    if training.accumulation.done:
-        _clear_gradients(training)
-        training.accumulation.spill()
-
-
 def _parameters(training: Training) -> list[Tensor]:
     groups = (group for optimizer in training.optimizers for group in optimizer.param_groups)
     found = {id(p): p for group in groups for p in group["params"]}.values()
     return [p for p in found if type(p) not in slots.WITHOUT_GRADIENT]
 
 
-def _clear_gradients(training: Training) -> None:
+def clear_gradients(training: Training) -> None:
+    """Comes before the forward pass, which may run a backward pass of its own."""
     for parameter in _parameters(training):
         parameter.grad = None

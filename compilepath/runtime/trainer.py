@@ -95,6 +95,7 @@ class Trainer:
             for route in self._routes:
                 route.reconsider()
         if self.training.sharded and self.training.sharded.needs_eager and not self._on_slow_route:
+            slow_route.clear_gradients(self.training)
             self._leave_graphs(self.training.sharded.needs_eager)
         if self._on_slow_route:
             return slow_route.finish(self.training, self._forward_only(*args, **kwargs))
@@ -108,6 +109,7 @@ class Trainer:
             if outcome.cause is Cause.NEEDS_EAGER:
                 break
 
+        slow_route.clear_gradients(self.training)
         if isinstance(outcome, LateRefusal):
             self._leave_graphs(outcome.reason)
             return slow_route.finish(self.training, outcome.output, outcome.backward)
@@ -134,4 +136,5 @@ class Trainer:
             warn_slow(f"the backward pass and the optimizers run outside the graph, because {reason}.", always=True)
         self.training.pending_checks.settle(wait=True)
         self._on_slow_route = True
-        slow_route.take_over_window(self.training)
+        if self.training.accumulation.done:
+            self.training.accumulation.spill()

@@ -111,8 +111,7 @@ class Steps(nn.Module):
         return self.layer(steps)[0]
 
 
-@torch._functorch.config.patch(donated_buffer=False)
-def test_a_recurrent_layer_backward_twice_and_in_torchscript(without_inductor):
+def test_a_recurrent_layer_backward_twice_and_in_torchscript():
     model, history = LAYERS["lstm"](), ids(4, 3)
     loss, parameters = compilepath.compile(model)(history), list(model.layer.parameters())
     expected = torch.autograd.grad(model(history), parameters)

@@ -45,15 +45,15 @@ def _names_reached(cls: type, method: Callable[..., Any]) -> frozenset[str]:
     """By its code and that of the methods it names."""
     names, waiting = set[str](), [method]
     while waiting:
-        for name in set(_names_in(getattr(inspect.unwrap(waiting.pop()), "__code__", None))) - names:
+        for name in set(names_in(getattr(inspect.unwrap(waiting.pop()), "__code__", None))) - names:
             names.add(name)
             if (name == "forward" or not hasattr(nn.Module, name)) and (called := _plain_method(cls, name)):
                 waiting.append(called)
     return frozenset(names)
 
 
-def _names_in(code: object) -> Iterator[str]:
+def names_in(code: object) -> Iterator[str]:
     if isinstance(code, CodeType):
         yield from code.co_names
         for constant in code.co_consts:
-            yield from _names_in(constant)
+            yield from names_in(constant)
