@@ -263,6 +263,8 @@ TESTS = {
 
 @pytest.mark.parametrize("test", TESTS)
 def test_a_test_on_the_batch_is_assumed_as_it_was_seen(test, request):
+    if test == "bool" and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 cannot trace bool(tensor) to ATen, so the step takes the slow route")
     if test != "sum":
         request.getfixturevalue("without_inductor")
     pair = Pair(lambda: Testing(TESTS[test]), adam).train([marked(size, 0) for size in SIZES])
