@@ -1,7 +1,7 @@
 """The autograd engine's and the dispatcher's private corners."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 from weakref import finalize
@@ -13,6 +13,8 @@ from torch.autograd.graph import Node
 from compilepath._compat.probe import require
 
 current_backward_id: Callable[[], int] = require("torch:_C._current_graph_task_id")
+current_node: Callable[[], Any] = require("torch:_C._current_autograd_node")
+next_node_number: Callable[[], int] = require("torch:_C._autograd._get_sequence_nr")
 tree_map_only = require("torch.utils._pytree:tree_map_only")
 UNSCALE = require("torch:ops.aten._amp_foreach_non_finite_check_and_unscale_.default")  # `GradScaler` calls it
 ZERO_EACH = require("torch:ops.aten._foreach_zero_.default")
@@ -31,13 +33,37 @@ _dispatch_modes = require("torch:_C._len_torch_dispatch_stack")
 _direct = ContextVar("calling_directly", default=False)
 _ForceDispatchKeys = require("torch:_C._ForceDispatchKeyGuard")
 _will_execute = require("torch:_C._will_engine_execute_node")
-for _name in HOOK_ATTRIBUTES:
+require("torch.autograd.graph:Node._sequence_nr")
+for _name in (*HOOK_ATTRIBUTES, "_base"):
     require(f"torch:Tensor.{_name}")
+
+
+def is_compiled_backward() -> bool:
+    return _compiled_autograd.in_compiled_autograd_region
+
+
+def edge_key(tensor: Tensor) -> Hashable:
+    """Where its gradient goes: a leaf's id, or a node and the number of its result."""
+    return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """If the node accumulates a gradient."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def compiled_edge(output: Tensor, first: int) -> tuple[Any, int] | None:
+    """For the result of a compiled graph, or a view of one. Its node must not be older than `first`."""
+    for each in (output, output._base):
+        node: Any = getattr(each, "grad_fn", None)
+        if type(node).__name__ == "CompiledFunctionBackward" and node._sequence_nr() >= first:
+            return node, each.output_nr  # type: ignore[union-attr]
+    return None
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls this when the running backward pass ends."""
-    if not _compiled_autograd.in_compiled_autograd_region:
+    if not is_compiled_backward():
         _queue_callback(callback)
         return
 

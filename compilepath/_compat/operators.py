@@ -8,6 +8,8 @@ from torch.library import Library
 from compilepath._compat.probe import require
 
 CHECKPOINT = require("torch._higher_order_ops.wrap:tag_activation_checkpoint")
+_CUSTOM_FUNCTION = require("torch._functorch.autograd_function:autograd_function_apply")
+_HigherOrderOperator = require("torch._ops:HigherOrderOperator")
 
 has_kernel: Callable[[str, str], bool] = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _registered = require("torch._library.simple_registry:singleton.find")
@@ -26,6 +28,11 @@ def fake_kernel_of(operator: str) -> Any:
 def add_fake_kernel(operator: str, fake: Callable[..., Any], library: Library) -> None:
     """`torch.library.register_fake` accepts one only from the module that the operator's C++ library names."""
     _registered(operator).fake_impl.register(fake, fake.__module__, library, allow_override=True)
+
+
+def hides_gradients(target: object) -> bool:
+    """Whether Dynamo's fake results of this call may lack their path back to its arguments."""
+    return isinstance(target, _HigherOrderOperator) and target not in (CHECKPOINT, _CUSTOM_FUNCTION)
 
 
 def argument_names(operator: Any) -> list[str]:

@@ -5,7 +5,7 @@ by row are updated once, when the pass ends. All others get a gradient through a
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary, finalize
@@ -43,16 +43,21 @@ def _plan_for(called: Sequence[TableSet]) -> _BackwardPlan:
     return plan
 
 
-@dataclass
+@dataclass(eq=False)
 class _Received:
     lookup: "TrainedLookup"
     features: Sequence[int]
     call: Call
+    node: Node | None  # of the graph that made the lookup
+    withheld: frozenset[int] = frozenset()  # ids of the tables that only its unused outputs read
     delivered: frozenset[int] | None = None  # ids of the tables that a link has given this gradient to
 
     @property
     def tables(self) -> TableSet:
         return self.lookup.tables.select(self.features)
+
+    def reaches(self, table: Tensor) -> bool:
+        return id(table) in self.tables.uses and id(table) not in self.withheld
 
 
 class _Pass:
@@ -95,13 +100,28 @@ class _Pass:
         if taken and not taken.isdisjoint(map(id, updater.tables)):
             unfused = unfused + [table for table in updater.tables if id(table) in taken]
             updater = rows.RowUpdater([slot for slot in updater.slots if id(slot.parameter) not in taken])
+        if any(each.withheld for each in received):
+            slots = [slot for slot in updater.slots if any(each.reaches(slot.parameter) for each in received)]
+            updater = rows.RowUpdater(slots)
         updater.step(called, calls)
         left = []
         for table in unfused:
-            owed = [e for e in received if id(table) not in (e.delivered or ()) and id(table) in e.tables.uses]
+            owed = [e for e in received if id(table) not in (e.delivered or ()) and e.reaches(table)]
             if owed:
                 left.append((table, _gradients([table], owed)[0]))
         return left
+
+
+def withhold_gradients(node: Node, is_unreached: Callable[[int], bool], takes_none: Callable[[Tensor], bool]) -> None:
+    """After a graph's backward node has run. `is_unreached` takes the id of one of the graph's original inputs."""
+    this = _Pass.current()
+    for each in [each for each in this.received if each.node is node]:
+        lookup, tables = each.lookup, each.tables.parameters
+        is_idle = is_unreached(id(lookup.handle))
+        unreached = (table for table in tables if (is_unreached(id(table)) if lookup.tables_are_inputs else is_idle))
+        each.withheld = frozenset(map(id, filter(takes_none, unreached)))
+        if (len(each.withheld) == len(tables)) if tables else is_idle:  # none, if the module updates them itself
+            this.received.remove(each)
 
 
 def _gradients(tables: Sequence[Tensor], received: Sequence[_Received]) -> list[Tensor]:
@@ -134,12 +154,15 @@ class _Link(torch.autograd.Function):
         linked = frozenset(map(id, ctx.tables))
         for each in own:
             each.delivered = linked
-        read = {key for each in own for key in each.tables.uses}  # as in eager, the others get no gradient
+        # As in eager, the others get no gradient.
+        read = {key for each in own for key in each.tables.uses if key not in each.withheld}
         grads = iter(_gradients([table for table in ctx.tables if id(table) in read], own))
         return None, grad, *(next(grads) if id(table) in read else None for table in ctx.tables)
 
 
 class TrainedLookup(Lookup):
+    tables_are_inputs = False  # whether Dynamo's graph takes the tables themselves, and only a rewrite the handle
+
     def __init__(self) -> None:
         super().__init__()
         self._warned = False
@@ -161,7 +184,8 @@ class TrainedLookup(Lookup):
     def receive(self, features: Sequence[int], call: Call) -> None:
         self._refresh_for_backward()
         this = _Pass.current()
-        this.received.append(_Received(self, features, this.keeper.keep(self.tables.select(features), call)))
+        kept = this.keeper.keep(self.tables.select(features), call)
+        this.received.append(_Received(self, features, kept, autograd.current_node()))
         if self.is_being_trained():
             this.accumulating.add(self)
 

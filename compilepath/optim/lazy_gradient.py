@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from compilepath._compat import patches, storageless
-from compilepath._compat.autograd import NO_TORCH_FUNCTION, UNSCALE, ZERO_EACH, tree_map_only
+from compilepath._compat.autograd import NO_TORCH_FUNCTION, UNSCALE, ZERO_EACH, current_backward_id, tree_map_only
 from compilepath._compat.buffers import recycled
 from compilepath.embedding.batch import Call
 from compilepath.embedding.tables import TableSet
@@ -232,16 +232,27 @@ class SumsOfSquares(torch.autograd.Function):
         copies = [recycled(torch.empty_like(table)) for table in tables]
         sums = torch.stack(list(map(sum_of_squares, tables, copies)))
         ctx.tables = [(id(table), table.detach()) for table in tables]
+        ctx.withheld = {}  # ids of tables, by backward pass
         ctx.save_for_backward(sums.clone(), *copies)
         return sums
 
+    @classmethod
+    def withhold(cls, node: Any, goes_without: Callable[[Tensor], bool]) -> None:
+        """If the node is of this function, these tables get no gradient from it in the running pass."""
+        if type(node).__name__ == f"{cls.__name__}Backward":
+            tables = (each.variable for each, _ in node.next_functions)
+            node.withheld = {current_backward_id(): set(map(id, filter(goes_without, tables)))}
+
     @staticmethod
     @torch.compiler.disable  # compiled autograd would trace it
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         sums, *copies = ctx.saved_tensors
         copies = [each.to(sums).contiguous() for each in copies]  # a hook on saved tensors may have changed them
-        penalties = map(Penalty, 2 * grad, copies, sums)
-        return tuple(_wrap(Contents(key, like, penalty=own)) for (key, like), own in zip(ctx.tables, penalties))
+        penalties, withheld = map(Penalty, 2 * grad, copies, sums), ctx.withheld.get(current_backward_id(), ())
+        return tuple(
+            None if key in withheld else _wrap(Contents(key, like, penalty=own))
+            for (key, like), own in zip(ctx.tables, penalties)
+        )
 
 
 def still_fits(table: Tensor, like: Tensor) -> bool:

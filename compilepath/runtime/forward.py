@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from compilepath._compat import shapes
+from compilepath.compiler.dependencies import inputs_reached
 from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import Compiler, with_rewrites
 from compilepath.compiler.rewrites.penalties import PenaltyRoute
@@ -17,6 +18,7 @@ from compilepath.errors import SlowPathWarning, describe_failure, warn_slow
 from compilepath.kernels.library import owner_if_handle, owner_of
 from compilepath.optim.fused_adam import note_compiled
 from compilepath.runtime.pending_checks import awaiting_checks
+from compilepath.runtime.unused_outputs import without_unused_gradients
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,13 @@ class ForwardBackend:
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         note_compiled(inputs)
         shapes.keep_constant_sizes(graph, inputs)
+        reached = inputs_reached(graph.graph)
         undo = shapes.keep_zero_and_one_symbolic()  # under the backend alone, nothing else has
         try:
-            return with_rewrites(graph, inputs, self.settings, self._compile, PenaltyRoute.LAZY)
+            compiled = with_rewrites(graph, inputs, self.settings, self._compile, PenaltyRoute.LAZY)
         finally:
             undo()
+        return without_unused_gradients(compiled, reached)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled, error = compile_or_interpret(self.settings.compile, graph, inputs)

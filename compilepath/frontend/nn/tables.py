@@ -38,6 +38,8 @@ class PlainTable(NamedTuple):
 class PlainLookup(ModuleLookup):
     """All the plain tables of one graph on one device, as one collection. Its "module" is the first weight."""
 
+    tables_are_inputs = True
+
     def __init__(self, weights: Sequence[Tensor], choice: str, tables: Sequence[PlainTable]) -> None:
         super().__init__(weights[0], choice)
         self.weights, self.plain = list(weights), tables
