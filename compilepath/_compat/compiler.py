@@ -201,7 +201,12 @@ def graphs_compiled() -> int:
 
 def was_written(fake: Tensor) -> bool:
     """Whether the traced code changed this tensor, or a view of it, in place."""
-    return fake.is_inference() or fake._version > 0
+    return fake.is_inference() or fake._version > 0 or hasattr(fake, "compilepath_written")
+
+
+def mark_written(fake: object) -> None:
+    if isinstance(fake, Tensor):
+        fake.compilepath_written = True  # type: ignore[attr-defined]
 
 
 def is_plain_fake(value: object) -> bool:

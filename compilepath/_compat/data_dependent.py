@@ -1,7 +1,7 @@
 """Answers the questions that Dynamo cannot: those about a size or a tensor that depends on data."""
 
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,6 +22,10 @@ _Unsupported = require("torch._dynamo.exc:Unsupported")
 _TensorVariable = require("torch._dynamo.variables:TensorVariable")
 _constant = require("torch._dynamo.variables:ConstantVariable.create")
 _unset_fake_mode = require("torch._subclasses.fake_tensor:unset_fake_temporarily")
+_install_guard = require("torch._dynamo.guards:install_guard")
+_guard_helpers = require("torch._dynamo.guards:_get_closure_vars")
+_add_guard = require("torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root")
+_FRAME_SOURCES = tuple(require(f"torch._dynamo.source:{kind}Source") for kind in ("Local", "Global"))
 _TRANSLATORS = [
     require(f"torch._dynamo.symbolic_convert:{kind}InstructionTranslator")
     for kind in ("", "Inlining", "InliningGenerator")
@@ -36,7 +40,7 @@ Answer = Callable[[fx.Graph, Condition, int], bool | None]
 
 @contextmanager
 def answering(answer: Answer) -> Iterator[None]:
-    """Under the compile lock, for a trace that must give one graph. It ends when the backend calls `take_assumed`."""
+    """Under the compile lock, for one trace. It ends when the backend calls `take_assumed`."""
 
     def ask(condition: Condition) -> bool | None:
         assumed, output = vars(_shape_env()).setdefault(_ASSUMED, []), _current_translator().output
@@ -81,15 +85,17 @@ def _answering_jump(ask: Callable[[Condition], bool | None], jump: Callable[...,
 
     def answered(translator: Any, instruction: Any) -> None:
         tested = translator.stack[-1]
+        if not isinstance(tested, _TensorVariable):
+            return jump(translator, instruction)
         try:
-            jump(translator, instruction)
+            with swapped(translator, "one_graph", True):  # or it would split the graph at once
+                return jump(translator, instruction)
         except _Unsupported as refusal:
-            if not isinstance(tested, _TensorVariable) or (holds := ask(tested.as_proxy().node)) is None:
-                raise
             refusal.remove_from_stats()
+        if (holds := ask(tested.as_proxy().node)) is not None:
             tested.call_method(translator, "detach", [], {})  # Dynamo would remove an element that nothing reads
-            translator.push(_constant(holds))
-            jump(translator, instruction)
+        translator.push(tested if holds is None else _constant(holds))
+        return jump(translator, instruction)
 
     return answered
 
@@ -98,6 +104,26 @@ def traced_input(placeholder: fx.Node) -> Any:
     """The real value that Dynamo is tracing with."""
     value = placeholder.meta["grapharg"].example
     return value.node.hint if isinstance(value, torch.SymInt) else value
+
+
+def can_guard(placeholder: fx.Node) -> bool:
+    """Whether a guard can read this input from the frame."""
+    argument = placeholder.meta["grapharg"]
+    source = argument.source
+    while hasattr(source, "base"):
+        source = source.base
+    return isinstance(source, _FRAME_SOURCES) and not argument.pass_arg_as_tensor
+
+
+def guard_inputs(placeholders: Sequence[fx.Node], holds: Callable[..., bool], description: str) -> None:
+    """While tracing: the frame is compiled again for inputs of which this does not hold. Other guards come first."""
+    sources = [each.meta["grapharg"].source for each in placeholders]
+
+    def add(builder: Any, guard: Any) -> None:
+        call = f"___holds({', '.join(builder.arg_ref(each.name) for each in sources)})"
+        _add_guard(builder, [call], [description], {**_guard_helpers(), "___holds": holds})
+
+    _install_guard(sources[0].make_guard(add))
 
 
 def take_assumed() -> list[tuple[Condition, bool]]:

@@ -37,3 +37,9 @@ def hides_gradients(target: object) -> bool:
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def written_arguments(operator: Any) -> list[str]:
+    return [
+        argument.name for argument in operator._schema.arguments if argument.alias_info and argument.alias_info.is_write
+    ]

@@ -1,25 +1,41 @@
 """Traces through a test on the batch, such as `if rows.size(0) == 1` or `if mask.any()`, by assuming its outcome.
 
 Ahead of each run, the outcomes are worked out from the batch. If one is not as assumed, nothing has been written, and
-the call goes to the graph of the other branch.
+the call goes to the graph of the other branch. Where the graph may break, the call cannot start again, so each frame's
+guards do this.
 """
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from compilepath._compat.compiler import was_written
-from compilepath._compat.data_dependent import Condition, first_expression, key_get, take_assumed, traced_input
+from compilepath._compat.data_dependent import (
+    Condition,
+    can_guard,
+    first_expression,
+    guard_inputs,
+    key_get,
+    take_assumed,
+    traced_input,
+)
+from compilepath.compiler.writes import note_hidden_writes
 from compilepath.embedding.indices import operation_name
+from compilepath.embedding.ops.fbgemm import fbgemm_tables
+from compilepath.embedding.ops.lookup import pool
 
 _MAX_TESTS = 128  # in one graph
+_MAX_GUARDED_TESTS = 4  # few, so that a loop over the samples is left to Python
 _MAX_GRAPHS = 8  # independent tests multiply, and each graph takes as long to compile as the first
-_NO_MODULE = torch.nn.Module()
+_NO_MODULE = nn.Module()
+_GUARDED = "compilepath_guarded"
 _SELECTIONS = ("getitem", "masked_select", "repeat_interleave")  # the values of their first argument decide no size
 _NOT_REPEATABLE = re.compile("rand|dropout|bernoulli|multinomial|normal|poisson|_norm")
 
@@ -43,7 +59,7 @@ class Branches:
     def assume(self, unusual: tuple[int, ...], graph: fx.Graph, condition: Condition, number: int) -> bool | None:
         if len(self._traced) < _MAX_GRAPHS:
             self._traced.add(unusual)
-        if unusual not in self._traced or number >= _MAX_TESTS or not (tests := _Tests(graph)).can_find(condition):
+        if unusual not in self._traced or number >= _MAX_TESTS or not (tests := _Tests(graph)).steps_to(condition):
             return None
         key = (*(each for each in unusual if each < number), number)
         if key not in self._usual:
@@ -55,9 +71,50 @@ class Branches:
         return self._usual[key] != (number in unusual)
 
 
+class GuardedBranches:
+    """For frames whose graphs may break. Each test goes as it does now, and a guard holds later calls to that."""
+
+    def __init__(self) -> None:
+        self._graphs: Counter[CodeType] = Counter()
+        self._has_assumed = False
+
+    def assume(self, code: CodeType, graph: fx.Graph, condition: Condition, number: int) -> bool | None:
+        if self._graphs[code] >= _MAX_GRAPHS or number >= _MAX_GUARDED_TESTS:
+            return None
+        copies: dict[fx.Node, fx.Node] = {}
+        (own := fx.Graph()).graph_copy(graph, copies)  # Dynamo goes on to change its graph
+        condition, tests = copies.get(condition, condition), _Tests(own)
+        steps = tests.steps_to(condition)
+        needed = tests.placeholders = [each for each in tests.placeholders if each in steps]
+        if not needed or not all(map(can_guard, needed)) or any(map(_reads_weights, steps)):
+            return None
+
+        def outcome(inputs: Iterable[Any]) -> bool | None:
+            try:
+                return tests.outcome(condition, tests.interpreter(inputs))
+            except Exception:  # eager will raise it, in its own words
+                return None
+
+        if (seen := outcome(map(traced_input, needed))) is not None:
+            guard_inputs(needed, lambda *inputs: outcome(inputs) == seen, "a test on the batch goes the other way")
+            self._has_assumed = vars(graph)[_GUARDED] = True
+        return seen
+
+    def note_compilation(self, code: CodeType) -> None:
+        self._graphs[code] += self._has_assumed
+        self._has_assumed = False
+
+
+def _reads_weights(node: fx.Node) -> bool:
+    """Without gradients a whole model is repeatable, but it should not run twice."""
+    return node.target in (pool, fbgemm_tables) or (
+        node.op == "placeholder" and isinstance(traced_input(node), nn.Parameter)
+    )
+
+
 def checker_of_assumptions(module: fx.GraphModule) -> Callable[[Sequence[Any]], None] | None:
     """In a backend. The result takes the graph's inputs, and raises `OtherBranch`."""
-    if not (assumed := take_assumed()):
+    if not (assumed := take_assumed()) or _GUARDED in vars(module.graph):
         return None
     tests = _Tests(module.graph)
 
@@ -74,6 +131,7 @@ class _Tests:
     """Runs as little of a graph as gives the outcome of a test."""
 
     def __init__(self, graph: fx.Graph) -> None:
+        note_hidden_writes(graph)
         self.placeholders = list(graph.find_nodes(op="placeholder"))
         self._sources: dict[sympy.Symbol, tuple[fx.Node, Callable[[Any], int]]] = {}
         for node in self.placeholders:
@@ -85,8 +143,8 @@ class _Tests:
             for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
                 self._sources[symbol] = _source_of(node, path)
 
-    def can_find(self, condition: Condition) -> bool:
-        """Only from what comes out the same when it is computed twice: the batch, and nothing that is trained."""
+    def steps_to(self, condition: Condition) -> set[fx.Node]:
+        """Empty unless each comes out the same when computed twice: from the batch, and nothing that is trained."""
         seen, waiting = set(), [condition] if isinstance(condition, fx.Node) else [*condition.free_symbols]
         while waiting:
             if (needed := waiting.pop()) in seen:
@@ -94,13 +152,13 @@ class _Tests:
             seen.add(needed)
             if not isinstance(needed, fx.Node):
                 if needed not in self._sources:
-                    return False
+                    return set()
                 waiting.append(self._sources[needed][0])
             elif not _is_repeatable(needed):
-                return False
+                return set()
             else:
                 waiting += _needs(needed)
-        return True
+        return {each for each in seen if isinstance(each, fx.Node)}
 
     def interpreter(self, inputs: Iterable[Any]) -> fx.Interpreter:
         interpreter = fx.Interpreter(_NO_MODULE, garbage_collect_values=False, graph=fx.Graph())

@@ -20,7 +20,7 @@ from compilepath._compat.stances import compiling_at_once, without_compiling
 from compilepath._compat.tracing import BatchRefusedWhileTracing
 from compilepath._compat.values import ordinary_values
 from compilepath.compiler import progress
-from compilepath.compiler.assumptions import Branches, OtherBranch
+from compilepath.compiler.assumptions import Branches, GuardedBranches, OtherBranch
 from compilepath.compiler.inner_autograd import find_autograd_call
 from compilepath.compiler.recompiles import Recompiles
 from compilepath.errors import CompilerFailed, InvalidBatchError, SlowPathWarning, describe_failure, warn_slow
@@ -71,7 +71,7 @@ class CompiledFunction:
         code = entry.__code__.replace(co_name=f"entry_{number}")
         own = types.FunctionType(code, dict(entry.__globals__), code.co_name, None, entry.__closure__)
         self._fullgraph, self._dynamic, self._marks = fullgraph, dynamic, marks and dynamic is not False
-        self._recompiles, self._branches = Recompiles(), Branches()
+        self._recompiles, self._branches, self._guarded = Recompiles(), Branches(), GuardedBranches()
         self._unusual: tuple[int, ...] = ()  # the branches that the last call took; see `assumptions`
         self._compiled = frames.supervised(
             own, backend, fullgraph, dynamic, self._compile_frame, self._recompiles.note_failed_guard
@@ -170,6 +170,9 @@ class CompiledFunction:
                     undo.callback(shapes.follow_changing_integers())
                 if self._fullgraph:
                     undo.enter_context(answering(functools.partial(self._branches.assume, call.unusual)))
+                else:
+                    undo.enter_context(answering(functools.partial(self._guarded.assume, code)))
+                    undo.callback(self._guarded.note_compilation, code)
                 undo.enter_context(ordinary_values())
                 undo.enter_context(progress.reporting())
                 outcome = convert()

@@ -294,6 +294,67 @@ def test_tests_that_go_too_many_ways_take_the_slow_route(without_inductor, monke
     assert slow_warnings(lambda: pair.train([marked(9, 2), marked(9, 0), marked(9, 2)]))
 
 
+@pytest.mark.parametrize("test", ["any", "sum", "inside a call"])
+def test_a_test_on_the_batch_does_not_split_the_graph_in_the_users_loop(test, request):
+    if test != "sum":
+        request.getfixturevalue("without_inductor")
+    pair = Pair(lambda: Testing(TESTS[test]), adam, "wrapper").train([marked(size, 0) for size in SIZES])
+    assert graphs_compiled() == 1
+    pair.train([marked(size, count) for size in SIZES for count in (2, 0, 1)])
+    assert graphs_compiled() == 2
+
+
+def test_a_branch_on_the_number_of_unpadded_rows_in_the_users_loop(without_inductor):
+    pytest.importorskip("fbgemm_gpu")
+    lengths = ([2, 0, 3], [0, 1, 0, 0], [1, 1, 3, 2, 2], [1, 0, 0])
+    Pair(Unpadding, adam, "wrapper").train([(ids(len(each), 3), torch.tensor(each)) for each in lengths])
+    assert graphs_compiled() == 2
+
+
+class BrokenThenTesting(Testing):
+    def forward(self, history, marks):
+        first = self.table(history).sin().mean()
+        torch._dynamo.graph_break()
+        return first + super().forward(history, marks)
+
+
+@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+def test_a_break_does_not_make_a_test_on_the_batch_another(route, without_inductor):
+    pair = Pair(lambda: BrokenThenTesting(TESTS["any"]), adam, route)
+    slow_warnings(lambda: pair.train([marked(size, 2) for size in SIZES]))
+    assert graphs_compiled() == 2
+    pair.train([marked(size, count) for size in SIZES for count in (0, 1)])
+    assert graphs_compiled() == 3
+
+
+def test_tests_that_go_too_many_ways_split_the_graph_in_the_users_loop(without_inductor, monkeypatch):
+    monkeypatch.setattr(assumptions, "_MAX_GRAPHS", 1)
+    pair = Pair(lambda: Testing(lambda marks: (1 if marks[0] else 0) + (1 if marks[1] else 0) == 1), adam, "wrapper")
+    pair.train([marked(9, count) for count in (0, 1, 2, 0, 2, 1)])
+    assert torch._dynamo.utils.counters["graph_break"]
+
+
+def test_a_branch_that_raises_in_the_users_loop_leaves_the_model_usable(without_inductor):
+    pair = Pair(lambda: Testing(refuses_no_marks), adam, "wrapper").train([marked(9, 2)])
+    with pytest.raises(ValueError, match="no marks"):
+        pair.step(*marked(9, 0))
+    pair.train([marked(size, 2) for size in SIZES])
+
+
+def test_a_test_that_alone_is_in_its_frame_is_still_guarded(without_inductor):
+    sign = compilepath.compile(lambda marks: "some" if marks else "none")
+    assert [sign(torch.tensor(each)) for each in (1, 0, 2, 0)] == ["some", "none", "some", "none"]
+
+
+def test_a_test_on_scores_does_not_run_the_model_twice(without_inductor):
+    table = nn.Embedding(ROWS, 4)
+    scores = compilepath.compile(lambda users: users + 1 if table(users).sum() > 0 else users - 1)
+    with torch.no_grad():
+        scores(ids(9))
+    assert torch._dynamo.utils.counters["graph_break"]
+
+
 class Broken(nn.Module):
     def __init__(self):
         super().__init__()
@@ -456,3 +517,73 @@ class Unused(nn.Module):
 
 def test_a_table_that_only_a_penalty_trains_stays_in_the_graph(without_inductor):
     Pair(Unused, adam).train([ids(size) for size in SIZES])
+
+
+def through_data(model, rows):
+    model.count.data += 1
+    return model.count > 2
+
+
+def through_a_view_of_data(model, rows):
+    model.count.data.view(1).add_(1)
+    return model.count > 2
+
+
+def by_a_norm(model, rows):
+    model.norm(rows.detach().abs() + 3)
+    return model.norm.running_mean.sum() > 3
+
+
+def on_a_copy(model, rows):
+    model.count += 1
+    zero = torch.zeros(())
+    zero.data.add_(model.count)
+    return zero > 2
+
+
+def assigned_to_data(model, rows):
+    model.count.data = model.count + 1
+    return model.count > 2
+
+
+class WritesThenTests(nn.Module):
+    def __init__(self, test):
+        super().__init__()
+        self.table, self.norm, self.test = nn.Embedding(ROWS, 4), nn.BatchNorm1d(4), test
+        self.count = nn.Buffer(torch.zeros(()))
+
+    def forward(self, users):
+        rows = self.table(users)
+        return rows.square().mean() if self.test(self, rows) else rows.sin().mean()
+
+
+@pytest.mark.filterwarnings("always::compilepath.SlowPathWarning")
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+@pytest.mark.parametrize("test", [through_data, through_a_view_of_data, by_a_norm, on_a_copy, assigned_to_data])
+def test_a_test_sees_a_write_that_autograd_does_not_count(test, route, without_inductor):
+    pair = Pair(lambda: WritesThenTests(test), adam, route)
+    slow_warnings(lambda: pair.train([ids(size) for size in SIZES * 2]))
+
+
+class WritesBetweenLookups(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.first, self.second, self.head, self.write = (
+            nn.Embedding(ROWS, 4),
+            nn.Embedding(ROWS, 4),
+            nn.Linear(4, 4),
+            write,
+        )
+
+    def forward(self, users):
+        users = users.clone()
+        first = self.first(users + 0)
+        self.write(users, first)
+        return self.head(first * self.second(users)).relu().mean()
+
+
+@pytest.mark.parametrize(
+    "write", [lambda users, rows: users.data.div_(2, rounding_mode="floor"), lambda users, rows: rows.data.mul_(2)]
+)
+def test_joined_lookups_see_a_write_through_data(write):
+    Pair(lambda: WritesBetweenLookups(write), adam).train([ids(size) for size in SIZES])

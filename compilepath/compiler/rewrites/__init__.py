@@ -21,6 +21,7 @@ from compilepath.compiler.rewrites.slices import join_slices
 from compilepath.compiler.rewrites.small_sizes import guard_small_sizes
 from compilepath.compiler.rewrites.sparse_products import swap_in_matrices
 from compilepath.compiler.settings import Settings
+from compilepath.compiler.writes import note_hidden_writes
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -51,6 +52,8 @@ def with_rewrites(
     with_parts = swap_in_parts(graph.graph, inputs)
     inputs = with_parts(inputs)
     parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
+    for part in parts:
+        note_hidden_writes(part.graph)
     if settings.dense_kernels:
         for part in parts:  # first, while a table of biases is still a plain tensor
             attend_jagged(part.graph, settings.kernels)
