@@ -96,7 +96,7 @@ class GuardedBranches:
                 return None
 
         if (seen := outcome(map(traced_input, needed))) is not None:
-            guard_inputs(needed, lambda *inputs: outcome(inputs) == seen, "a test on the batch goes the other way")
+            guard_inputs(needed, lambda *inputs: outcome(inputs) == seen, "the outcome of a test on the batch")
             self._has_assumed = vars(graph)[_GUARDED] = True
         return seen
 

@@ -13,7 +13,7 @@ from compilepath._compat.operators import argument_names
 
 FLAG = 2  # the place, among a check's results, of the flag that says its batch is valid
 
-_OUR_FOLDER, _TORCHS_FOLDER = (f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+OUR_FOLDER, TORCHS_FOLDER = (f"{folder}/" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
 def calls_to(graph: fx.Graph, *targets: Callable[..., Any]) -> list[fx.Node]:
@@ -69,20 +69,20 @@ def with_inputs(roots: Iterable[Any]) -> set[fx.Node]:
 def _frames(node: fx.Node) -> list[tuple[str, str]]:
     """The files and lines that led to the node, outside torch."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return [frame for frame in frames if not frame[0].startswith(_TORCHS_FOLDER)]
+    return [frame for frame in frames if not frame[0].startswith(TORCHS_FOLDER)]
 
 
 def is_ours(node: fx.Node) -> bool:
     """Whether it is one of our operators, or an adapter's code made it."""
     by_adapter = any(
-        file.startswith((f"{_OUR_FOLDER}frontend", f"{_OUR_FOLDER}distributed")) for file, _ in _frames(node)[-1:]
+        file.startswith((f"{OUR_FOLDER}frontend", f"{OUR_FOLDER}distributed")) for file, _ in _frames(node)[-1:]
     )
     return by_adapter or getattr(node.target, "namespace", None) == "compilepath"
 
 
 def users_line(node: fx.Node) -> str:
     """For the end of a message."""
-    return "".join(f" ({file}:{line})" for file, line in _frames(node)[-1:] if not file.startswith(_OUR_FOLDER))
+    return "".join(f" ({file}:{line})" for file, line in _frames(node)[-1:] if not file.startswith(OUR_FOLDER))
 
 
 def refuse_nested_tensors(graph: fx.GraphModule) -> None:

@@ -31,6 +31,7 @@ _BREAK_REMEDIES = {
     r"graph_break": "Remove the explicit graph break.",
 }
 _RECOMPILE_REMEDIES = {
+    r"test on the batch": "None is needed: each branch is compiled once. torch.where would make them one graph.",
     r"dtype mismatch": "Convert that tensor to one type in the loader.",
     r"stride mismatch|\.stride\(\d+\)|storage_offset": "Make that tensor contiguous in the loader.",
     r"rank mismatch": "Give that tensor the same number of dimensions in every batch.",

@@ -1,5 +1,6 @@
 """`compilepath.export`: traces a model into one program of ATen operators over flat tensors."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -8,9 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from compilepath import frontend
 from compilepath._compat import export as compat
+from compilepath.compiler.nodes import OUR_FOLDER, TORCHS_FOLDER
 from compilepath.errors import ExportError, InvalidBatchError
 from compilepath.export import conversion, graph, sizes
 from compilepath.export.arguments import CallSpec
@@ -69,7 +72,20 @@ def export(
         return exported
     if isinstance(failure, ExportError | InvalidBatchError):
         raise failure
-    raise ExportError(f"the model cannot be traced into one graph. {type(failure).__name__}: {failure}") from failure
+    advice = _advice_on_branch(failure) if isinstance(failure, GuardOnDataDependentSymNode) else ""
+    cause = f"{type(failure).__name__}: {failure}"
+    raise ExportError(f"the model cannot be traced into one graph. {advice}{cause}") from failure
+
+
+def _advice_on_branch(failure: Exception) -> str:
+    """torch's own message names a line of ours."""
+    frames = [
+        each
+        for each in traceback.extract_tb(failure.__traceback__)
+        if not each.filename.startswith((OUR_FOLDER, TORCHS_FOLDER))
+    ]
+    where = "".join(f" ({each.filename}:{each.lineno})" for each in frames[-1:])
+    return f"It depends on a tensor's contents{where}. In place of a branch, use torch.where or torch.cond. "
 
 
 def _trace(flat_model: nn.Module, attempt: sizes.Attempt) -> ExportedProgram:

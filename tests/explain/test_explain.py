@@ -115,17 +115,23 @@ def test_breaks_have_the_users_line_and_a_remedy():
     assert printing.where.endswith('print("scored")') and "outside the model" in printing.remedy
 
 
-def test_a_test_on_the_batch_is_listed_after_the_break_that_keeps_it_from_being_assumed():
+def test_a_read_of_the_batch_is_listed_after_the_break_that_keeps_it_from_being_assumed():
     class Noisy(nn.Linear):
         def forward(self, x):
-            if x.sum() > 0:
+            if x.count_nonzero().item() > 0:
                 x = x * 2
             print("scored")
             return super().forward(x)
 
     model = nn.Sequential(Noisy(2, 1))
     root, branch = explain(model, [torch.ones(3, 2)] * 2, plain_sgd(model)).breaks
-    assert root.where.endswith('print("scored")') and branch.where.endswith("if x.sum() > 0:")
+    assert root.where.endswith('print("scored")') and branch.where.endswith(".item() > 0:")
+
+
+def test_the_other_branch_of_a_test_on_the_batch_is_a_recompile_and_no_break():
+    report = explain(Net(lambda net, x: x * 2 if x.sum() > 0 else x + 1), [torch.ones(3), -torch.ones(4)])
+    (other,) = report.recompiles
+    assert not report.breaks and "test on the batch" in other.reason and "each branch" in other.remedy
 
 
 def test_recompiles_have_their_batch_line_and_remedy():

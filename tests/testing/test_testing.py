@@ -132,7 +132,7 @@ def test_matches_eager_finds_an_update_that_is_three_percent_off(monkeypatch, na
 @pytest.mark.parametrize(
     ("run", "message"),
     [
-        (lambda net, x: x if x.sum() > 0 else -x, r"(?s)does not export.*torch\.where"),
+        (lambda net, x: x if x.sum() > 0 else -x, r"(?s)does not export.*test_testing.py:\d+.*torch\.where"),
         (lambda net, x: x if len(x) < 9 else -x, r"saved program rejects batch 1 \(more samples\)"),
         (lambda net, x: {"x": x + torch.compiler.is_exporting()}, r"differs from the model on batch 0.*\['x'\]"),
     ],
