@@ -58,17 +58,6 @@ def drop_type_assertions(graph: torch.fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
-    """The arguments that a call changes in place."""
-    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((each.name for each in arguments), node.args)) | dict(node.kwargs)
-    written: list[torch.fx.Node] = []
-    for each in arguments:
-        if each.alias_info is not None and each.alias_info.is_write:
-            torch.fx.node.map_arg(given.get(each.name), written.append)
-    return written
-
-
 def foreign_namespace(target: Any) -> bool:
     return isinstance(target, require("torch._ops:OpOverload")) and target.namespace not in ("aten", "prims")
 

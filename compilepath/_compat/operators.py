@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import fx
 from torch.library import Library
 
 from compilepath._compat.probe import require
@@ -39,7 +40,12 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
-def written_arguments(operator: Any) -> list[str]:
-    return [
-        argument.name for argument in operator._schema.arguments if argument.alias_info and argument.alias_info.is_write
-    ]
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The arguments that a call changes in place."""
+    arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    given = dict(zip((each.name for each in arguments), node.args)) | dict(node.kwargs)
+    written: list[fx.Node] = []
+    for each in arguments:
+        if each.alias_info is not None and each.alias_info.is_write:
+            fx.map_arg(given.get(each.name), written.append)
+    return written

@@ -26,6 +26,7 @@ from compilepath._compat.data_dependent import (
     take_assumed,
     traced_input,
 )
+from compilepath.compiler.nodes import is_trained
 from compilepath.compiler.writes import note_hidden_writes
 from compilepath.embedding.indices import operation_name
 from compilepath.embedding.ops.fbgemm import fbgemm_tables
@@ -206,9 +207,8 @@ def _expression(size: Any) -> Any:
 def _only_sized(node: fx.Node) -> fx.Node | None:
     """Its first argument, if that comes from trained weights and only its shape matters here."""
     source = node.args[0] if node.args else None
-    is_trained = isinstance(source, fx.Node) and getattr(source.meta.get("example_value"), "requires_grad", False)
     selects = node.meta.get("unbacked_bindings") and operation_name(node.target) in _SELECTIONS
-    return source if is_trained and (selects or node.target == "size") else None  # type: ignore[return-value]
+    return source if is_trained(source) and (selects or node.target == "size") else None  # type: ignore[return-value]
 
 
 def _needs(node: fx.Node) -> Iterator[Any]:

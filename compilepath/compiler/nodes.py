@@ -41,6 +41,11 @@ def example(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
 
 
+def is_trained(argument: Any) -> bool:
+    """In Dynamo's graph: whether it takes a gradient."""
+    return getattr(example(argument), "requires_grad", False)
+
+
 def value(node: Any) -> Tensor:
     """The fake tensor that a node gives."""
     return node.meta["val"]

@@ -9,9 +9,9 @@ from traceback import FrameSummary
 
 from compilepath._compat.compiler import readable
 from compilepath._compat.observe import Stack
+from compilepath.compiler.nodes import OUR_FOLDER
 from compilepath.explain.calls import CallTarget
 
-_OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = ("torchrec", "fbgemm_gpu")
 
 
@@ -30,7 +30,7 @@ def innermost(stack: Stack) -> str:
 
 
 def _outside_torch(stack: Stack) -> list[FrameSummary]:
-    hidden = (_OURS, _folder_of("torch"), "<eval", "<frozen")
+    hidden = (OUR_FOLDER, _folder_of("torch"), "<eval", "<frozen")
     return [frame for frame in stack if not frame.filename.startswith(hidden) and not _is_pythons(frame)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from compilepath._compat.export import written_by
+from compilepath._compat.operators import written_by
 from compilepath.compiler.nodes import call
 
 aten = torch.ops.aten
