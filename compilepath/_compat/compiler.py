@@ -20,7 +20,7 @@ from compilepath._compat.lowering import lower
 from compilepath._compat.old_inductor import with_empty_softmax
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
-from compilepath._compat.shapes import fixing_small_sizes_on_failure
+from compilepath._compat.shapes import fix_sizes_held_to_one, fixing_small_sizes_on_failure
 
 if TYPE_CHECKING:
     _CustomGraphPass = object
@@ -72,7 +72,9 @@ def has_option(name: str) -> bool:
 def _compiling() -> Iterator[None]:
     """Unless torch 2.11 is told so, compiled calls in other threads take this trace for FX's own, and raise."""
     with swapped(torch.compiler, "_is_compiling_flag", True), fixing_small_sizes_on_failure():
+        fix_sizes_held_to_one()
         yield
+        fix_sizes_held_to_one()
 
 
 def run_inductor(

@@ -18,8 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from compilepath._compat.frames import compile_lock
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
+from compilepath._compat.symbolic_lowering import without_guesses
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
 _UNCHECKED_INDEX = require("torch:ops.aten._unsafe_index.Tensor")
@@ -209,7 +211,15 @@ def compile_package(module: nn.Module, example: Sequence[Tensor], path: str, met
         # Told of one thread, Inductor omits `omp single`, and every thread of the server then runs the serial steps.
         "cpp.threads": max(2, torch.get_num_threads()),
     }
-    with sizes_from_zero(), torch.no_grad(), _keeping_messages(), _gathering_in_aten(), _weights_on_disk(folder):
+    with (
+        sizes_from_zero(),
+        compile_lock,
+        without_guesses(saves_tensors=False),
+        torch.no_grad(),
+        _keeping_messages(),
+        _gathering_in_aten(),
+        _weights_on_disk(folder),
+    ):
         files = require("torch._inductor:aot_compile")(module, tuple(example), options=options)
     with _files_mapped():
         require("torch._inductor.package:package_aoti")(path, files)

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from compilepath._compat import buffers, cpp_builds
+from compilepath._compat import buffers, cpp_builds, unbacked
 from compilepath._compat.old_inductor import for_every_size
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
+from compilepath._compat.symbolic_lowering import without_guesses
 from compilepath.errors import describe_failure, warn_slow
 
-_compile_fx_inner = for_every_size(require("torch._inductor.compile_fx:compile_fx_inner"))
+_stock_lowering = require("torch._inductor.compile_fx:compile_fx_inner")
 _boxed = require("torch._functorch.aot_autograd:make_boxed_func")
 _shape_config = require("torch.fx.experimental:_config")
 _Wrapper = require("torch._inductor.codegen.wrapper:PythonWrapperCodegen")
@@ -29,6 +30,12 @@ async_compile = JoinedCompile()
 def _write_our_header(wrapper: Any) -> None:
     _write_header(wrapper)
     wrapper.header.splice(_OUR_HEADER)
+
+
+@for_every_size
+def _compile_fx_inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
+    with without_guesses(saves_tensors=not keywords.get("is_inference") and not keywords.get("is_backward")):
+        return _stock_lowering(graph, inputs, **keywords)
 
 
 @swapped(_Wrapper, "write_header", _write_our_header)
@@ -59,6 +66,8 @@ def lower(
                 return _compile_fx_inner(_with_graph(graph, copy.deepcopy(untouched)), inputs, **keywords)
         except Exception as error:
             failure = describe_failure(error)
+    if unbacked.give_up():
+        return _boxed(graph)  # it never runs. AOTAutograd would swallow an exception from a backward graph.
     warn_slow(f"a graph runs one operator at a time, because {failure}.", always=True)
     interpreted = _with_graph(graph, untouched)
     passes(interpreted.graph)

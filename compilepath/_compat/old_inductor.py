@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from compilepath._compat.old_slices import lowering_by_formula
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
+from compilepath._compat.symbolic_lowering import index_before_reshape
 
 
 def for_every_size(lower: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,17 +99,7 @@ def _unguarded_reshapes() -> contextlib.AbstractContextManager[None]:
     def indexer(original: Callable[..., Any], old: Sequence[Any], new: Sequence[Any], dense_dim: Any = None) -> Any:
         sizes = require("torch._inductor.virtualized:V").graph.sizevars
         if dense_dim is None and any(_is_symbolic(n) and sizes.size_hint(n, fallback=2) < 2 for n in (*old, *new)):
-            return functools.partial(_index_before_reshape, old, new)
+            return functools.partial(index_before_reshape, old, new)
         return original(old, new, dense_dim)
 
     return _replaced(require("torch._inductor.ir:View"), "_dynamic_reshape_indexer", "size_hint", indexer)
-
-
-def _index_before_reshape(old: Sequence[Any], new: Sequence[Any], index: Sequence[Any]) -> tuple[Any, ...]:
-    modular, quotient, larger = (
-        require(f"torch.utils._sympy.functions:{name}") for name in ("ModularIndexing", "FloorDiv", "Max")
-    )
-    flat = sympy.Add(*(each * math.prod(new[dim + 1 :]) for dim, each in enumerate(index)))
-    sizes = [larger(size, 1) for size in old]  # Inductor tries the result on the first batch, which may be empty
-    steps = [sympy.sympify(math.prod(sizes[dim + 1 :])) for dim in range(len(old))]
-    return tuple(modular(flat, step, sizes[dim]) if dim else quotient(flat, step) for dim, step in enumerate(steps))

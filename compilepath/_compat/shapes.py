@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental import symbolic_shapes
@@ -24,6 +25,7 @@ _current_translator = require("torch._dynamo.symbolic_convert:InstructionTransla
 _RestartFromBackend = require("torch._dynamo.exc:TensorifyScalarRestartAnalysis")  # Dynamo lets no other kind out
 _FIXES_SMALL_SIZES = "compilepath_fixes_small_sizes"
 _make_symbol = require("torch.fx.experimental.symbolic_shapes:make_symbol")
+_REMAINDERS = tuple(require(f"torch.utils._sympy.functions:{name}") for name in ("Mod", "PythonMod"))
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 # Each of these returns the function that undoes it.
@@ -76,14 +78,26 @@ def fixing_small_sizes_on_failure(failure: type[Exception] = Exception) -> Itera
         raise
 
 
+def fix_sizes_held_to_one() -> None:
+    """In a backend. torch may guard that a size is 1 and keep its symbol, which Inductor then fails to broadcast."""
+    for guard in _tracing_context().fake_mode.shape_env.guards:
+        if isinstance(guard.expr, sympy.Eq) and guard.expr.rhs == 1 and not isinstance(guard.expr.lhs, _REMAINDERS):
+            _trace_again_with_small_sizes_fixed()
+
+
 def _trace_again_with_small_sizes_fixed() -> None:
     """Returns if they are fixed already."""
     compilation = _current_compilation()
     if _shape_config.backed_size_oblivious and not hasattr(compilation, _FIXES_SMALL_SIZES):
         setattr(compilation, _FIXES_SMALL_SIZES, True)
         _shape_config.backed_size_oblivious = False  # whoever switched it on restores it
-        _current_translator().speculation_log.clear()
-        raise _RestartFromBackend(restart_reason="sizes of 0 and 1 must be constants")
+        trace_again("sizes of 0 and 1 must be constants")
+
+
+def trace_again(reason: str, translator: Any = None) -> NoReturn:
+    """Starts the frame over, and forgets where it had to break."""
+    (translator or _current_translator()).speculation_log.clear()
+    raise _RestartFromBackend(restart_reason=reason)
 
 
 def keep_constant_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:

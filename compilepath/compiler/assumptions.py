@@ -5,10 +5,12 @@ the call goes to the graph of the other branch. Where the graph may break, the c
 guards do this.
 """
 
+import functools
 import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -19,6 +21,7 @@ from torch import Tensor, fx, nn
 from compilepath._compat.compiler import was_written
 from compilepath._compat.data_dependent import (
     Condition,
+    answering,
     can_guard,
     first_expression,
     guard_inputs,
@@ -57,16 +60,25 @@ class Branches:
         self._usual: dict[tuple[int, ...], bool] = {}  # by a test's number, after the unusual ones that led to it
         self._traced: set[tuple[int, ...]] = set()
 
-    def assume(self, unusual: tuple[int, ...], graph: fx.Graph, condition: Condition, number: int) -> bool | None:
+    @contextmanager
+    def assuming(self, unusual: tuple[int, ...]) -> Iterator[None]:
+        """For one compilation. A branch that does not compile must not become the usual one."""
+        usual = dict(self._usual)
+        try:
+            with answering(functools.partial(self._assume, unusual)):
+                yield
+        except BaseException:
+            self._usual = usual
+            raise
+
+    def _assume(self, unusual: tuple[int, ...], graph: fx.Graph, condition: Condition, number: int) -> bool | None:
         if len(self._traced) < _MAX_GRAPHS:
             self._traced.add(unusual)
         if unusual not in self._traced or number >= _MAX_TESTS or not (tests := _Tests(graph)).steps_to(condition):
             return None
         key = (*(each for each in unusual if each < number), number)
         if key not in self._usual:
-            try:
-                seen = tests.outcome(condition, tests.interpreter(map(traced_input, tests.placeholders)))
-            except Exception:  # eager will raise it, in its own words
+            if (seen := tests.outcome_or_none(condition, map(traced_input, tests.placeholders))) is None:
                 return None
             self._usual[key] = seen != (number in unusual)
         return self._usual[key] != (number in unusual)
@@ -79,7 +91,15 @@ class GuardedBranches:
         self._graphs: Counter[CodeType] = Counter()
         self._has_assumed = False
 
-    def assume(self, code: CodeType, graph: fx.Graph, condition: Condition, number: int) -> bool | None:
+    @contextmanager
+    def assuming(self, code: CodeType) -> Iterator[None]:
+        """For one compilation."""
+        self._has_assumed = False
+        with answering(functools.partial(self._assume, code)):
+            yield
+        self._graphs[code] += self._has_assumed
+
+    def _assume(self, code: CodeType, graph: fx.Graph, condition: Condition, number: int) -> bool | None:
         if self._graphs[code] >= _MAX_GRAPHS or number >= _MAX_GUARDED_TESTS:
             return None
         copies: dict[fx.Node, fx.Node] = {}
@@ -90,20 +110,11 @@ class GuardedBranches:
         if not needed or not all(map(can_guard, needed)) or any(map(_reads_weights, steps)):
             return None
 
-        def outcome(inputs: Iterable[Any]) -> bool | None:
-            try:
-                return tests.outcome(condition, tests.interpreter(inputs))
-            except Exception:  # eager will raise it, in its own words
-                return None
-
+        outcome = functools.partial(tests.outcome_or_none, condition)
         if (seen := outcome(map(traced_input, needed))) is not None:
             guard_inputs(needed, lambda *inputs: outcome(inputs) == seen, "the outcome of a test on the batch")
             self._has_assumed = vars(graph)[_GUARDED] = True
         return seen
-
-    def note_compilation(self, code: CodeType) -> None:
-        self._graphs[code] += self._has_assumed
-        self._has_assumed = False
 
 
 def _reads_weights(node: fx.Node) -> bool:
@@ -126,6 +137,17 @@ def checker_of_assumptions(module: fx.GraphModule) -> Callable[[Sequence[Any]], 
                 raise OtherBranch(number)
 
     return check
+
+
+def outcomes_now(graph: fx.Graph, conditions: Sequence[Condition]) -> list[bool | None]:
+    """For the batch that is being traced. None for one that the batch alone does not decide."""
+    if not conditions:
+        return []
+    tests = _Tests(graph)
+    return [
+        tests.outcome_or_none(each, map(traced_input, tests.placeholders)) if tests.steps_to(each) else None
+        for each in conditions
+    ]
 
 
 class _Tests:
@@ -169,6 +191,12 @@ class _Tests:
     @torch.no_grad()
     def outcome(self, condition: Condition, interpreter: fx.Interpreter) -> bool:
         return bool((self._run if isinstance(condition, fx.Node) else self._evaluate)(condition, interpreter))
+
+    def outcome_or_none(self, condition: Condition, inputs: Iterable[Any]) -> bool | None:
+        try:
+            return self.outcome(condition, self.interpreter(inputs))
+        except Exception:  # eager will raise it, in its own words
+            return None
 
     def _evaluate(self, expression: Any, interpreter: fx.Interpreter) -> Any:
         sources = {symbol: self._sources[symbol] for symbol in expression.free_symbols}

@@ -1,6 +1,5 @@
 """Calls a function through Dynamo, with its batch sizes marked dynamic."""
 
-import functools
 import itertools
 import random
 import types
@@ -15,11 +14,10 @@ import torch
 from compilepath import frontend
 from compilepath._compat import frames, shapes
 from compilepath._compat.compiler import NOT_ONE_GRAPH
-from compilepath._compat.data_dependent import answering
 from compilepath._compat.stances import compiling_at_once, without_compiling
 from compilepath._compat.tracing import BatchRefusedWhileTracing
 from compilepath._compat.values import ordinary_values
-from compilepath.compiler import progress
+from compilepath.compiler import data_sizes, progress
 from compilepath.compiler.assumptions import Branches, GuardedBranches, OtherBranch
 from compilepath.compiler.inner_autograd import find_autograd_call
 from compilepath.compiler.recompiles import Recompiles
@@ -168,12 +166,11 @@ class CompiledFunction:
                 undo.callback(shapes.trace_whole_models())
                 if self._dynamic is None:
                     undo.callback(shapes.follow_changing_integers())
-                if self._fullgraph:
-                    undo.enter_context(answering(functools.partial(self._branches.assume, call.unusual)))
-                else:
-                    undo.enter_context(answering(functools.partial(self._guarded.assume, code)))
-                    undo.callback(self._guarded.note_compilation, code)
+                undo.enter_context(
+                    self._branches.assuming(call.unusual) if self._fullgraph else self._guarded.assuming(code)
+                )
                 undo.enter_context(ordinary_values())
+                undo.enter_context(data_sizes.tracing(may_break=not self._fullgraph))
                 undo.enter_context(progress.reporting())
                 outcome = convert()
         except (*NOT_ONE_GRAPH, BatchRefusedWhileTracing):

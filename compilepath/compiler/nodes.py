@@ -46,6 +46,14 @@ def is_trained(argument: Any) -> bool:
     return getattr(example(argument), "requires_grad", False)
 
 
+def squeezed_sizes(node: Any) -> list[Any]:
+    """In Dynamo's graph: the sizes that a `squeeze` drops if they are 1."""
+    dims: Any = (node.args[1:] or (node.kwargs.get("dim"),))[0]
+    shape = example(node.all_input_nodes[0]).shape
+    chosen = range(len(shape)) if dims is None else [dims, *node.args[2:]] if isinstance(dims, int) else dims
+    return [shape[dim] for dim in chosen if shape]
+
+
 def value(node: Any) -> Tensor:
     """The fake tensor that a node gives."""
     return node.meta["val"]

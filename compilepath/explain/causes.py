@@ -11,7 +11,6 @@ from compilepath.explain.places import innermost, locate, spell
 from compilepath.explain.report import Break, Fallback, Recompile
 from compilepath.frontend.survey import Finding, Support
 
-_ONLY_AFTER_A_BREAK = r"Tensor\.item|[Dd]ynamic shape operator|[Dd]ata.dependent operator"
 # The first pattern that matches gives the remedy.
 _BREAK_REMEDIES = {
     r"runs its own forward": "Remove that cause, and the module's lookups join the graph.",
@@ -21,7 +20,9 @@ _BREAK_REMEDIES = {
     r"[Dd]ata.dependent (branch|assert)|Could not guard on data-dependent": (
         "Compute both sides and choose with torch.where, or use torch.cond; do not branch on a tensor's contents."
     ),
-    r"Tensor\.(item|tolist|numpy)": "Keep the value in a tensor, or return it and read it after the call.",
+    r"Data-dependent squeeze": "Name the dim to squeeze, or use flatten, so that the result always has as many dims.",
+    r"size of 0 or 1": "None is needed: other batches keep their graph.",
+    r"Tensor\.(item|tolist|numpy)|Data-dependent float": "Keep the value in a tensor, or return it and read it after the call.",
     r"[Dd]ynamic shape operator|[Dd]ata.dependent operator": (
         "Keep the size fixed: mask with torch.where in place of selecting elements."
     ),
@@ -64,7 +65,7 @@ def unadapted(findings: Sequence[Finding]) -> Iterator[Fallback]:
             yield Fallback(finding.path or "model", finding.reason, _MODULE_REMEDIES[finding.support])
 
 
-def breaks(seen: Sequence[GraphBreak], is_step: bool = False) -> tuple[Break, ...]:
+def breaks(seen: Sequence[GraphBreak]) -> tuple[Break, ...]:
     """Each frame above a break meets it again, so only the first report of a line counts. The root one is first."""
     found: dict[object, Break] = {}
     # A break in one of our adapters is met again in the adapter's own frames, which name no line of the model.
@@ -78,8 +79,6 @@ def breaks(seen: Sequence[GraphBreak], is_step: bool = False) -> tuple[Break, ..
             graph_break.hints[0] if graph_break.hints else "Move this step out of the model, or write it in torch."
         )
         remedy = _choose(_BREAK_REMEDIES, f"{reason} {graph_break.context}") or fallback
-        if is_step and found and re.search(_ONLY_AFTER_A_BREAK, reason):
-            remedy = "Mend the first break. In a step that is one graph, this line is traced."
         found.setdefault(innermost(graph_break.stack) or reason, Break(reason, where, remedy))
     return tuple(found.values())
 

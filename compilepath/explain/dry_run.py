@@ -63,7 +63,6 @@ def explain(
     optimizers = None if optimizer is None else listed(optimizer)
     calls, backend = target.calls(batches), _RecordingBackend(target, kernels, optimizers is not None)
     with target.restored(optimizer_state=False), observed(target, kernels) as events:
-        # As in the step: under `fullgraph`, Dynamo also traces `item()` and sizes that depend on data.
         function = target.function
         compiled = CompiledFunction(function, backend, fullgraph=optimizers is not None)
 
@@ -97,7 +96,7 @@ def explain(
             warnings.simplefilter("ignore", SlowPathWarning)
             step = compile_step(target.owner, optimizers, loss_fn=partial(_call, target.function), kernels=kernels)
             timings = time_step(step, calls)
-    breaks = causes.breaks(events.breaks, optimizers is not None)
+    breaks = causes.breaks(events.breaks)
     return Explanation(len(calls), tuple(backend.graphs), breaks, recompiles, tables, fallbacks, timings)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from compilepath._compat import shapes
+from compilepath._compat import shapes, unbacked
 from compilepath.compiler.dependencies import inputs_reached
 from compilepath.compiler.nodes import refuse_nested_tensors
 from compilepath.compiler.rewrites import Compiler, with_rewrites
@@ -69,10 +69,14 @@ class ForwardBackend:
 def compile_or_interpret(
     compiler: Compiler, graph: fx.GraphModule, inputs: Sequence[Any]
 ) -> tuple[Callable[..., Any], Exception | None]:
+    outcome: tuple[Callable[..., Any], Exception | None]
     try:
         refuse_nested_tensors(graph)
-        return compiler(graph, inputs), None
+        outcome = compiler(graph, inputs), None
     except (shapes.RESTART, SlowPathWarning):
         raise
     except Exception as error:
-        return graph.forward, error
+        outcome = graph.forward, error
+        unbacked.give_up()
+    unbacked.break_if_given_up()
+    return outcome

@@ -115,7 +115,7 @@ def test_breaks_have_the_users_line_and_a_remedy():
     assert printing.where.endswith('print("scored")') and "outside the model" in printing.remedy
 
 
-def test_a_read_of_the_batch_is_listed_after_the_break_that_keeps_it_from_being_assumed():
+def test_a_break_does_not_make_a_read_of_the_batch_another():
     class Noisy(nn.Linear):
         def forward(self, x):
             if x.count_nonzero().item() > 0:
@@ -124,8 +124,8 @@ def test_a_read_of_the_batch_is_listed_after_the_break_that_keeps_it_from_being_
             return super().forward(x)
 
     model = nn.Sequential(Noisy(2, 1))
-    root, branch = explain(model, [torch.ones(3, 2)] * 2, plain_sgd(model)).breaks
-    assert root.where.endswith('print("scored")') and branch.where.endswith(".item() > 0:")
+    (only,) = explain(model, [torch.ones(3, 2)] * 2, plain_sgd(model)).breaks
+    assert only.where.endswith('print("scored")')
 
 
 def test_the_other_branch_of_a_test_on_the_batch_is_a_recompile_and_no_break():

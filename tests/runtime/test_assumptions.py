@@ -30,6 +30,20 @@ def test_squeeze_drops_a_batch_of_one(route):
     Pair(Squeezing, route=route).train([lambda size=size: batch(size, size) for size in (5, 1, 7, 1)])
 
 
+@pytest.mark.parametrize("sizes", [(2, 9, 1), (9, 2, 1)])
+def test_a_shift_by_one_keeps_its_gradient_at_every_size(sizes):
+    scorers(lambda model, x, labels: (x * 2)[:-1].sin().sum() / 10).train(samples(*sizes))
+    assert graphs_compiled() == 1
+
+
+@pytest.mark.parametrize("route", ["step", "wrapper"])
+def test_a_product_of_one_sample_with_itself(route):
+    def all_pairs(model, x, labels):
+        return torch.einsum("ij,kj->ik", x * 2, x).sin().sum() / 10
+
+    scorers(all_pairs, route).train(samples(9, 1, 2, 1))
+
+
 @pytest.mark.parametrize("sizes", [(9, 0, 1), (0, 9)])
 def test_the_models_own_test_for_an_empty_batch_is_heeded(sizes):
     def careful(model, x, labels):

@@ -8,6 +8,7 @@ from torch import fx
 from compilepath._compat.compiler import take_graph
 from compilepath.compiler import progress
 from compilepath.compiler.assumptions import checker_of_assumptions
+from compilepath.compiler.data_sizes import refuse_wrong_guesses
 from compilepath.compiler.rewrites.attention import attend_jagged
 from compilepath.compiler.rewrites.catalogue_loss import tile_catalogue_losses
 from compilepath.compiler.rewrites.dead_code import fill_in_outlines, remove_unread_features
@@ -47,6 +48,7 @@ def with_rewrites(
     graph: fx.GraphModule, inputs: Sequence[Any], settings: Settings, compiler: Compiler, penalties: PenaltyRoute
 ) -> Callable[..., Any]:
     """Compiles the rewritten graph. The result takes the original's inputs."""
+    refuse_wrong_guesses(graph.graph)
     check_assumptions = checker_of_assumptions(graph)
     take_graph(graph)
     with_parts = swap_in_parts(graph.graph, inputs)

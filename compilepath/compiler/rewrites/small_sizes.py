@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known
 from torch.nn import functional
 
 from compilepath._compat import shapes
-from compilepath.compiler.nodes import is_ours
+from compilepath.compiler.nodes import is_ours, squeezed_sizes
 from compilepath.embedding.indices import operation_name
 
 # Eager leaves their running statistics alone when the batch is empty.
@@ -48,10 +48,7 @@ def _normalise_nothing(empty: Tensor, weight: Tensor | None, bias: Tensor | None
 def _assumptions(node: fx.Node) -> Iterator[Any]:
     name, inputs, results = operation_name(node.target), _tensors(node.all_input_nodes), _tensors([node])
     if name == "squeeze":
-        dims: Any = (node.args[1:] or (node.kwargs.get("dim"),))[0]
-        shape = inputs[0].shape
-        chosen: Any = range(len(shape)) if dims is None else [dims, *node.args[2:]] if isinstance(dims, int) else dims
-        yield from (shape[dim] != 1 for dim in chosen if shape)
+        yield from (size != 1 for size in squeezed_sizes(node))
     elif results and name not in _SAFE_WHEN_EMPTY and not _only_slices(node):
         kept = set() if name in _NORMALISATIONS else {str(size) for each in results for size in each.shape}
         yield from (size >= 1 for each in inputs for size in each.shape if free_symbols(size) and str(size) not in kept)
