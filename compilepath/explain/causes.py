@@ -22,7 +22,9 @@ _BREAK_REMEDIES = {
     ),
     r"Data-dependent squeeze": "Name the dim to squeeze, or use flatten, so that the result always has as many dims.",
     r"size of 0 or 1": "None is needed: other batches keep their graph.",
-    r"Tensor\.(item|tolist|numpy)|Data-dependent float": "Keep the value in a tensor, or return it and read it after the call.",
+    r"Tensor\.(item|tolist|numpy)|Data-dependent float": (
+        "Keep the value in a tensor, or return it and read it after the call."
+    ),
     r"[Dd]ynamic shape operator|[Dd]ata.dependent operator": (
         "Keep the size fixed: mask with torch.where in place of selecting elements."
     ),

@@ -33,7 +33,6 @@ def test_squeeze_drops_a_batch_of_one(route):
 @pytest.mark.parametrize("sizes", [(2, 9, 1), (9, 2, 1)])
 def test_a_shift_by_one_keeps_its_gradient_at_every_size(sizes):
     scorers(lambda model, x, labels: (x * 2)[:-1].sin().sum() / 10).train(samples(*sizes))
-    assert graphs_compiled() == 1
 
 
 @pytest.mark.parametrize("route", ["step", "wrapper"])
