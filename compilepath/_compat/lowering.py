@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from compilepath._compat import buffers, cpp_builds, unbacked
 from compilepath._compat.old_inductor import for_every_size
@@ -82,8 +83,7 @@ def _with_graph(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
 
 
 def _with_symbolic_strides(given: Any, traced: Any) -> Any:
-    """Under `backed_size_oblivious`, AOTAutograd fixes a saved tensor's strides at those of the first batch."""
+    """AOTAutograd fixes a saved tensor's strides at the first batch's. `without_guesses` keeps them as traced."""
     if not isinstance(given, Tensor) or not isinstance(traced, Tensor):
         return given
-    hints = [[size if isinstance(size, int) else size.node.hint for size in t.stride()] for t in (given, traced)]
-    return traced if hints[0] == hints[1] else given
+    return traced if free_symbols(traced.stride()) else given

@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 from torch import SymInt, Tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols
 
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
@@ -16,6 +16,8 @@ from compilepath._compat.probe import require
 _ExternKernel = require("torch._inductor.ir:ExternKernel")
 _FlexibleLayout = require("torch._inductor.ir:FlexibleLayout")
 _TensorBox = require("torch._inductor.ir:TensorBox")
+_tracing_context = require("torch._guards:TracingContext.get")
+_Subgraph = require("torch._inductor.graph:SubgraphLowering")
 _Lowering = require("torch._inductor.graph:GraphLowering")
 _lower_output = require("torch._inductor.graph:GraphLowering.output")
 _Min, _Max = (require(f"torch.utils._sympy.functions:{name}") for name in ("Min", "Max"))
@@ -83,27 +85,29 @@ def index_before_reshape(old: Sequence[Any], new: Sequence[Any], index: Sequence
 
 
 def _output_with_traced_strides(lowering: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    """Inductor may lay a saved tensor out anew, but cannot tell the backward graph of a stride that depends on data."""
-    nodes = lowering.current_node.args[0]
-    if isinstance(nodes, tuple | list):  # a subgraph may give one bare tensor
-        args = ([*map(_with_traced_strides, args[0], nodes)],)
+    """Inductor may lay a saved tensor out anew, but can tell the backward graph only of constant strides."""
+    if not isinstance(lowering, _Subgraph):
+        count, nodes = _tracing_context().fw_metadata.num_forward, lowering.current_node.args[0]
+        args = ([*args[0][:count], *map(_with_traced_strides, args[0][count:], nodes[count:])],)
     return _lower_output(lowering, target, args, kwargs)
 
 
 def _with_traced_strides(result: Any, node: Any) -> Any:
     traced = getattr(node, "meta", {}).get("val")
-    if not isinstance(traced, Tensor) or traced.dim() < 2 or not free_unbacked_symbols(traced.shape):
+    if not isinstance(traced, Tensor) or not free_symbols(traced):
         return result
     result = _TensorBox(_ExternKernel.realize_input(result))
     strides = [each.node.expr if isinstance(each, SymInt) else each for each in traced.stride()]
-    is_fixed = not isinstance(result.get_layout(), _FlexibleLayout)
     is_alike = all(
         size == 1 or _unless_empty(wanted) == _unless_empty(found)
         for size, wanted, found in zip(result.get_size(), strides, result.get_stride())
     )
-    return result if is_fixed and is_alike else _ExternKernel.require_exact_strides(result, strides)
+    is_settled = is_alike or not free_symbols([*strides, *result.get_stride()])
+    if is_settled and not isinstance(result.get_layout(), _FlexibleLayout):
+        return result
+    return _ExternKernel.require_exact_strides(result, strides)
 
 
 def _unless_empty(stride: Any) -> Any:
     """torch writes `max(1, n)` for a stride of n."""
-    return sympy.sympify(stride).replace(lambda each: isinstance(each, _Max), lambda each: _Max(*set(each.args) - {1}))
+    return sympy.sympify(stride).replace(_Max, lambda *sizes: _Max(*set(sizes) - {0, 1}))

@@ -43,6 +43,15 @@ def test_a_product_of_one_sample_with_itself(route):
     scorers(all_pairs, route).train(samples(9, 1, 2, 1))
 
 
+def test_what_attention_saves_serves_every_length_in_the_users_loop():
+    def attending(model, x, labels):
+        future = torch.ones(x.size(1), x.size(1)).triu(1).bool()
+        return model.attention(x, x, x, attn_mask=future, need_weights=False)[0].sin().sum() / 50
+
+    pair = scorers(attending, "wrapper", attention=lambda: nn.MultiheadAttention(WIDTH, 2, batch_first=True))
+    pair.train([(torch.randint(ROWS, shape), None) for shape in ((4, 9), (8, 3), (9, 2), (3, 5))])
+
+
 @pytest.mark.parametrize("sizes", [(9, 0, 1), (0, 9)])
 def test_the_models_own_test_for_an_empty_batch_is_heeded(sizes):
     def careful(model, x, labels):
