@@ -38,7 +38,7 @@ class Target(NamedTuple):
     def sweep_fields(self, index: int = 0, first_key: int = 0) -> tuple[int, ...]:
         """A row of `Targets.sweep_descriptor`."""
         assert self.sweep is not None
-        state, resting = (_addresses(each, MAX_STATES) for each in (self.state, self.sweep.resting))
+        state, resting = _addresses(self.state, MAX_STATES), _addresses(self.sweep.resting, 4)
         table = self.destination
         return table.data_ptr(), *state, *table.shape, self.sweep.first_coefficient, index, first_key, *resting
 
@@ -137,7 +137,7 @@ class Targets:
     @functools.cached_property
     def sweep_descriptor(self) -> Tensor:
         """Per table: destination, three state addresses, rows, dim, first coefficient, target's index, first key, and
-        the three addresses of `Sweep.resting`."""
+        the four addresses of `Sweep.resting`."""
         return descriptor(
             [each.target.sweep_fields(each.target_index, each.first_key) for each in self.tables], self.device
         )

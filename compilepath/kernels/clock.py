@@ -1,4 +1,4 @@
-"""What a sweep needs to skip the lines of a table that have come to rest. `Clock` in sweep.cpp has the same fields."""
+"""What a sweep needs to skip the lines of a table that have come to rest. `Clock` in lines.h has the same fields."""
 
 from compilepath.kernels.formula import MAX_STATES
 
@@ -17,3 +17,11 @@ DECAYS = STEPS + 1
 
 # Each line notes the step that last wrote its state. Outside C++, which has a bitmap, it adds this while it rests.
 AT_REST = 1 << 14
+
+# In C++, a thread takes this many lines at a time, and packs the state of some. See `Pack` in resting.h.
+TASK_LINES = 16384  # with 4096, a sweep of a twentieth of the lines took a third longer on Zen 5
+PACKED_LINES = 2047  # with their count, the entries fill whole cache lines
+
+
+def pack_words(states: int) -> int:
+    return 1 + PACKED_LINES * (1 + max(states, 1) * LINE)

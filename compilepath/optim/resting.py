@@ -50,7 +50,7 @@ class RestingRows:
             self._clock = torch.zeros(clock.DECAYS + (_MAX_STEPS + 1) * MAX_STATES, dtype=torch.float64)
             self._decays = self._clock[clock.DECAYS :].view(-1, MAX_STATES)
             self._given, self._steps = self._clock[: clock.STEPS], self._clock[clock.STEPS : clock.DECAYS]
-            self.records = [self._new_records(-(-slot.parameter.numel() // clock.LINE)) for slot in slots]
+            self.records = [self._new_records(slot.parameter.numel()) for slot in slots]
         self._wires: list[list[Tripwire]] = []
         self._prepared, self._highest_rate, self._epsilon = 0, 0.0, 0.0
         self._numbers: list[float] = []
@@ -58,17 +58,21 @@ class RestingRows:
         self._explained = False
         self._reset()
 
-    def _new_records(self, lines: int) -> tuple[Tensor, ...]:
-        """For `Sweep.resting`: the clock, the step that last wrote each line's state, and a bit for each that moves."""
+    def _new_records(self, elements: int) -> tuple[Tensor, ...]:
+        """For `Sweep.resting`: the clock, and the step that last wrote each line's state. C++ also has a bit for each
+        line that moves, and its packs."""
+        lines, tasks = -(-elements // clock.LINE), elements // (clock.LINE * clock.TASK_LINES)
         moving = torch.empty(-(-lines // 64) if self._in_cpp else 0, dtype=torch.int64)
-        return self._clock, torch.empty(lines, dtype=torch.int16), moving
+        packs = torch.empty(tasks if self._in_cpp else 0, clock.pack_words(self._formula.states), dtype=torch.int32)
+        return self._clock, torch.empty(lines, dtype=torch.int16), moving, packs
 
     def _reset(self) -> None:
         self._clock[: clock.DECAYS].zero_()
         self._decays.fill_(1)
-        for _, written, moving in self.records:
+        for _, written, moving, packs in self.records:
             written.zero_()
             moving.fill_(-1)
+            packs[:, 0] = 0
         self._prepared, self._numbers = 0, []
 
     def prepare(self, rest: Rest | None) -> None:
@@ -121,7 +125,7 @@ class RestingRows:
             targets = [Target(0, Action.COLLECT, own[0], own, how) for own, how in zip(states, sweeps)]
             cpp.catch_up(targets, self._formula)
             return
-        for own, (_, written, _) in zip(states, self.records):
+        for own, (_, written, *_) in zip(states, self.records):
             for state, decays in zip(own, self._decays.float().unbind(1)):
                 parts = state.view(-1).split(_CAUGHT_UP_AT_ONCE * clock.LINE)
                 for part, steps in zip(parts, written.split(_CAUGHT_UP_AT_ONCE)):

@@ -13,6 +13,7 @@ from torch import nn, optim
 
 import compilepath
 from compilepath._compat.tripwire import Tripwire
+from compilepath.embedding.launch import cpp
 from compilepath.kernels import clock
 from compilepath.optim import resting
 
@@ -83,7 +84,7 @@ def check(pair):
 def moving_share(pair):
     state = pair.optimizer.state[pair.model.tables[0].weight]["exp_avg"]
     records = (each for rows in resting._known.values() for each in zip(rows._states, rows.records))
-    (moving,) = (moving for states, (_, _, moving) in records if states[0] is state)
+    (moving,) = (moving for states, (_, _, moving, _) in records if states[0] is state)
     return sum((word % 2**64).bit_count() for word in moving[:4].tolist()) / 256
 
 
@@ -98,6 +99,25 @@ def no_dense_gradient(monkeypatch, request):
 def test_rows_that_leave_and_return(name, route, without_inductor):
     pair = train(pair_of(name, route), range(30))
     check(train(train(pair, range(30, 230), absent=True), range(230, 260)))
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    """These tables then have several packs, some of which overflow, and a last task without one."""
+    monkeypatch.setattr(clock, "TASK_LINES", 64)
+    monkeypatch.setattr(clock, "PACKED_LINES", 15)
+    cpp._sweep_kernel.cache_clear()
+    yield
+    cpp._sweep_kernel.cache_clear()
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "momentum", "decay"])
+def test_packed_rows_leave_and_return(name, small_tasks, without_inductor):
+    pair = train(train(pair_of(name), range(30)), range(30, 230), absent=True)
+    counts = {count for rows in resting._known.values() for *_, packs in rows.records for count in packs[:, 0].tolist()}
+    assert name == "decay" or {0, clock.PACKED_LINES} <= counts
+    check(train(pair, range(230, 260)))
+    check(train(pair, range(260, 280)))  # reading the state has emptied the packs
 
 
 def test_two_thousand_steps_with_a_schedule_clipping_and_a_checkpoint(monkeypatch):

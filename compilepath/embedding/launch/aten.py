@@ -212,7 +212,7 @@ def _step_moving_lines(
     how: Sweep, weight: Tensor, grad: Tensor, stored: list[Tensor], numbers: list[Tensor]
 ) -> list[Tensor]:
     """As the Triton kernel, whose place it may take in any step. The new weights and state, then the lines' records."""
-    times, written, _ = how.resting
+    times, written, *_ = how.resting
     is_on, shrink, headroom = times[clock.IS_ON] != 0, times[clock.SHRINK].float(), times[clock.HEADROOM].float()
 
     def in_line(of_elements: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from compilepath.embedding.keys import KeyOrder
 from compilepath.embedding.tables import TableSet
 from compilepath.embedding.targets import PenaltyArgs, Target, TargetGroup, Targets, UpdateArgs
 from compilepath.errors import InvalidBatchError
-from compilepath.kernels.clock import LINE
+from compilepath.kernels import clock
 from compilepath.kernels.cpp import build
 from compilepath.kernels.cpp.calls import address, plain_kernel, run
 from compilepath.kernels.formula import MAX_STATES, Formula
@@ -40,11 +40,13 @@ def _sweep_kernel(name: str, arguments: int, formula: Formula, table_type: torch
     statements = [f"const auto {variable} = {expression};" for variable, expression in assignments]
     statements += [*(f"state[{index}] = {variable};" for index, variable in enumerate(state)), f"return {weight};"]
     constants: dict[str, int | str] = {
-        **Variant(Action.COLLECT, table_type, LINE, Pooling.SUM, torch.int64, False, False).constants(),
+        **Variant(Action.COLLECT, table_type, clock.LINE, Pooling.SUM, torch.int64, False, False).constants(),
         **{"FORMULA": " ".join(statements), "COEFFICIENTS": formula.coefficients},
-        **{"STATES": formula.states, "MAX_STATES": MAX_STATES},
+        **{"STATES": formula.states, "MAX_STATES": MAX_STATES, "PACK_WORDS": clock.pack_words(formula.states)},
+        **{"TASK_LINES": clock.TASK_LINES, "PACKED_LINES": clock.PACKED_LINES},
     }
-    return build.entry_point(build.load(build.render(("rows.h", "sweep.cpp"), constants)), name, arguments)
+    source = build.render(("rows.h", "lines.h", "resting.h", "sweep.cpp"), constants)
+    return build.entry_point(build.load(source), name, arguments)
 
 
 def _describe(calls: Sequence[tuple[Bags, Tensor]]) -> "array[int]":

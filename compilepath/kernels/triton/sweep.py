@@ -11,7 +11,7 @@ from compilepath.kernels import clock
 from compilepath.kernels.formula import MAX_STATES, Formula
 from compilepath.kernels.triton.rows import read, row_at, write
 
-TABLE_FIELDS = tl.constexpr(12)  # see `Targets.sweep_descriptor`
+TABLE_FIELDS = tl.constexpr(13)  # see `Targets.sweep_descriptor`
 LINE, AT_REST, HALF_SPACING = map(tl.constexpr, (clock.LINE, clock.AT_REST, clock.HALF_SPACING))
 IS_ON, SHRINK, HEADROOM, STEPS = map(tl.constexpr, (clock.IS_ON, clock.SHRINK, clock.HEADROOM, clock.STEPS))
 DECAYS, DECAYS_PER_STEP = tl.constexpr(clock.DECAYS), tl.constexpr(MAX_STATES)
