@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from compilepath._compat.frames import compile_lock
+from compilepath._compat.inductor_fixes import with_fixes
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
-from compilepath._compat.symbolic_lowering import without_guesses
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
 _UNCHECKED_INDEX = require("torch:ops.aten._unsafe_index.Tensor")
@@ -214,7 +214,7 @@ def compile_package(module: nn.Module, example: Sequence[Tensor], path: str, met
     with (
         sizes_from_zero(),
         compile_lock,
-        without_guesses(saves_tensors=False),
+        with_fixes(saves_tensors=False),
         torch.no_grad(),
         _keeping_messages(),
         _gathering_in_aten(),

@@ -8,10 +8,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from compilepath._compat import buffers, cpp_builds, unbacked
+from compilepath._compat.inductor_fixes import with_fixes
 from compilepath._compat.old_inductor import for_every_size
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
-from compilepath._compat.symbolic_lowering import without_guesses
 from compilepath.errors import describe_failure, warn_slow
 
 _stock_lowering = require("torch._inductor.compile_fx:compile_fx_inner")
@@ -35,7 +35,7 @@ def _write_our_header(wrapper: Any) -> None:
 
 @for_every_size
 def _compile_fx_inner(graph: fx.GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
-    with without_guesses(saves_tensors=not keywords.get("is_inference") and not keywords.get("is_backward")):
+    with with_fixes(saves_tensors=not keywords.get("is_inference") and not keywords.get("is_backward")):
         return _stock_lowering(graph, inputs, **keywords)
 
 
@@ -83,7 +83,7 @@ def _with_graph(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
 
 
 def _with_symbolic_strides(given: Any, traced: Any) -> Any:
-    """AOTAutograd fixes a saved tensor's strides at the first batch's. `without_guesses` keeps them as traced."""
+    """AOTAutograd fixes a saved tensor's strides at the first batch's. `with_fixes` keeps them as traced."""
     if not isinstance(given, Tensor) or not isinstance(traced, Tensor):
         return given
     return traced if free_symbols(traced.stride()) else given

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from compilepath._compat.inductor_fixes import index_before_reshape
 from compilepath._compat.old_slices import lowering_by_formula
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
-from compilepath._compat.symbolic_lowering import index_before_reshape
 
 
 def for_every_size(lower: Callable[..., Any]) -> Callable[..., Any]:

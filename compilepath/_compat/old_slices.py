@@ -66,7 +66,7 @@ def _trace(
     if x.dim() and not x.is_quantized and statically_known_true(step > 0):
         size = x.size(dim)
         symbolic = [each for each in (size, start, end) if isinstance(each, torch.SymInt)]
-        if symbolic and not free_unbacked_symbols(symbolic):
+        if symbolic and not free_unbacked_symbols(size):
             span = _span(size, start, end, statically_known_true, torch.sym_min, torch.sym_max)
             if span is not None:
                 sizes, strides = list(x.shape), list(x.stride())
@@ -77,7 +77,8 @@ def _trace(
 
 def _lower(original: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
     graph, size = require("torch._inductor.virtualized:V").graph, x.get_size()[dim]
-    if not graph.current_node.meta.get("unbacked_bindings") and sympy.sympify(size).free_symbols:
+    is_symbolic = sympy.sympify(size).free_symbols or free_unbacked_symbols([start, end])
+    if is_symbolic and not graph.current_node.meta.get("unbacked_bindings"):
         smaller, larger = (require(f"torch.utils._sympy.functions:{name}") for name in ("Min", "Max"))
         span = _span(size, start, end, graph.sizevars.statically_known_true, smaller, larger)
         if span is not None:

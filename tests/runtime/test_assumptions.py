@@ -43,6 +43,19 @@ def test_a_product_of_one_sample_with_itself(route):
     scorers(all_pairs, route).train(samples(9, 1, 2, 1))
 
 
+def test_a_fused_loop_still_waits_for_a_gradient_that_is_written_in_place():
+    def spread(x):
+        return (x + torch.arange(x.numel()).view(x.shape) * 0.37).sin().sum() / 20
+
+    def two_uses(model, x, labels):
+        diagonal = x.diagonal(1, 0, 1).log_softmax(0)
+        return (
+            spread(diagonal[None] * diagonal[:, None]) + spread(F.normalize(x + 2, dim=0).mT.flatten(1)) + x.sum() / 99
+        )
+
+    scorers(two_uses, "pipeline").train([(torch.randint(ROWS, (2, 9)), None)])
+
+
 def test_what_attention_saves_serves_every_length_in_the_users_loop():
     def attending(model, x, labels):
         future = torch.ones(x.size(1), x.size(1)).triu(1).bool()

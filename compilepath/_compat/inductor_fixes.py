@@ -1,4 +1,4 @@
-"""Mends Inductor where it guesses wrongly about a size that may be 0 or 1, or that depends on data."""
+"""Mends Inductor where its code would be wrong, mostly for a size that may be 0 or 1, or that depends on data."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +24,10 @@ _Min, _Max = (require(f"torch.utils._sympy.functions:{name}") for name in ("Min"
 _Sizes = require("torch._inductor.sizevars:SizeVarAllocator")
 _Expansion = require("torch._inductor.ir:ExpandView")
 _stock_expansion = require("torch._inductor.ir:ExpandView.make_reindexer")
+_Node = require("torch._inductor.scheduler:SchedulerNode")
+_stock_reshape_loops = require("torch._inductor.scheduler:SchedulerNode.recompute_size_and_body")
+_ORDERINGS = tuple(require(f"torch._inductor.dependencies:{kind}Dep") for kind in ("Weak", "Star"))
+_OrderedSet = require("torch.utils._ordered_set:OrderedSet")
 _View = require("torch._inductor.ir:View")
 _current = require("torch._inductor.virtualized:V")
 require("torch._inductor.ir:View._dynamic_reshape_indexer")
@@ -32,7 +36,7 @@ for _name in ("check_equals", "evaluate_min", "evaluate_max"):
 
 
 @contextmanager
-def without_guesses(saves_tensors: bool) -> Iterator[None]:
+def with_fixes(saves_tensors: bool) -> Iterator[None]:
     """For one graph, under the compile lock."""
     with (
         swapped(
@@ -42,6 +46,7 @@ def without_guesses(saves_tensors: bool) -> Iterator[None]:
         swapped(_Sizes, "evaluate_min", lambda sizes, a, b: _extreme(_Min, sizes.statically_known_leq, a, b)),
         swapped(_Sizes, "evaluate_max", lambda sizes, a, b: _extreme(_Max, sizes.statically_known_geq, a, b)),
         swapped(_Expansion, "make_reindexer", _index_expansion),
+        swapped(_Node, "recompute_size_and_body", _reshape_loops),
         swapped(_Lowering, "output", _output_with_traced_strides) if saves_tensors else nullcontext(),
     ):
         yield
@@ -52,6 +57,13 @@ def _index_expansion(expansion: Any) -> Callable[[Sequence[Any]], list[Any]]:
     reindex, sizes = _stock_expansion(expansion), _current.graph.sizevars
     ones = [sizes.statically_known_equals(size, 1) for size in expansion.data.get_size()]
     return lambda index: [sympy.S.Zero if is_one else each for each, is_one in zip(reindex(index), ones)]
+
+
+def _reshape_loops(node: Any, *args: Any, **kwargs: Any) -> None:
+    """To fuse two loops on a CPU, Inductor reshapes one. It forgets which in-place writes that one must follow."""
+    orderings = _OrderedSet(each for each in node.read_writes.reads if isinstance(each, _ORDERINGS))
+    _stock_reshape_loops(node, *args, **kwargs)
+    node.set_read_writes(node.read_writes.with_read(orderings).rename(node.mutation_renames))
 
 
 def _extreme(kind: Any, always_wins: Callable[[Any, Any], bool], a: Any, b: Any) -> Any:
