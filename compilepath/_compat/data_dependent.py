@@ -126,11 +126,15 @@ def guard_inputs(placeholders: Sequence[fx.Node], holds: Callable[..., bool], de
     _install_guard(sources[0].make_guard(add))
 
 
+def assumed_so_far() -> list[tuple[Condition, bool]]:
+    """Each condition with the outcome that the trace has assumed, in order."""
+    return vars(_shape_env()).get(_ASSUMED) or []
+
+
 def take_assumed() -> list[tuple[Condition, bool]]:
-    """In a backend: each condition with the outcome that the trace has assumed, in order."""
-    shape_env = _shape_env()
-    assumed, vars(shape_env)[_ASSUMED] = vars(shape_env).get(_ASSUMED), None
-    return assumed or []
+    """In a backend."""
+    assumed, vars(_shape_env())[_ASSUMED] = assumed_so_far(), None
+    return assumed
 
 
 def _shape_env() -> Any:

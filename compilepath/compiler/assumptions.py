@@ -22,6 +22,7 @@ from compilepath._compat.compiler import was_written
 from compilepath._compat.data_dependent import (
     Condition,
     answering,
+    assumed_so_far,
     can_guard,
     first_expression,
     guard_inputs,
@@ -140,14 +141,14 @@ def checker_of_assumptions(module: fx.GraphModule) -> Callable[[Sequence[Any]], 
 
 
 def outcomes_now(graph: fx.Graph, conditions: Sequence[Condition]) -> list[bool | None]:
-    """For the batch that is being traced. None for one that the batch alone does not decide."""
+    """For the batch being traced; empty if it takes another branch. None where the batch alone does not decide."""
     if not conditions:
         return []
     tests = _Tests(graph)
-    return [
-        tests.outcome_or_none(each, map(traced_input, tests.placeholders)) if tests.steps_to(each) else None
-        for each in conditions
-    ]
+    inputs = list(map(traced_input, tests.placeholders))
+    if any(tests.outcome_or_none(condition, inputs) != outcome for condition, outcome in assumed_so_far()):
+        return []
+    return [tests.outcome_or_none(each, inputs) if tests.steps_to(each) else None for each in conditions]
 
 
 class _Tests:

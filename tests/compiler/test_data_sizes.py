@@ -129,6 +129,11 @@ def test_one_selected_row_is_squeezed_and_broadcast():
     assert graphs_compiled() == 2
 
 
+def test_a_batch_may_cause_a_recompile_and_take_the_other_branch(without_inductor):
+    pair = selecting(lambda model, rows, ids, mask: rows[mask].squeeze()).train(masked(1))
+    pair.train([(ids.int(), mask) for ids, mask in masked(4, 1)])
+
+
 GUESSED = {
     "positions": lambda model, rows, ids, mask: rows[mask.nonzero().squeeze()].softmax(0),
     "trained positions": lambda model, rows, ids, mask: rows[
