@@ -41,6 +41,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 import compilepath
 from compilepath import InvalidBatchError, SlowPathWarning
 from compilepath.distributed import sharded_model
+from compilepath.embedding.launch import cpp
 from scripts import import_script
 
 FOLDER = None  # shared by the ranks
@@ -404,14 +405,15 @@ def plain_data_parallel_models_average_their_tables():
         pair = support.Pair(build, lambda model: torch.optim.SGD(model.parameters(), lr=0.001))
         ours, eager = wrap(pair.model), parallel(pair.reference)
         step = compilepath.compile_step(ours, pair.optimizer) if route == "step" else None
-        with warnings.catch_warnings(), torch.profiler.profile() as profile:
+        # Not the profiler: stopping it beside gloo's threads has crashed a rank.
+        with warnings.catch_warnings(), mock.patch.object(cpp, "pool", wraps=cpp.pool) as pooled:
             warnings.simplefilter("error", SlowPathWarning)
             for number in range(3):
                 each = support.batch(2 * number + dist.get_rank())
                 output = step(each) if step else support.loop_step(ours, pair.optimizer, each)
                 torch.testing.assert_close(output, support.loop_step(eager, pair.reference_optimizer, each), **CLOSE)
         pair.check()
-        assert any(event.name == "compilepath::pool" for event in profile.events()), route
+        assert pooled.called, route
 
 
 def a_step_under_plain_data_parallel_is_one_graph():
