@@ -20,7 +20,7 @@ from compilepath._compat.lowering import lower
 from compilepath._compat.old_inductor import with_empty_softmax
 from compilepath._compat.patches import swapped
 from compilepath._compat.probe import require
-from compilepath._compat.shapes import fix_sizes_held_to_one, fixing_small_sizes_on_failure
+from compilepath._compat.shapes import caching_every_guard, fix_sizes_held_to_one, fixing_small_sizes_on_failure
 
 if TYPE_CHECKING:
     _CustomGraphPass = object
@@ -92,7 +92,12 @@ def run_inductor(
     # AOTAutograd's cache keeps no backward graph for compiled autograd. Nor does it keep the guard on a float that it
     # has compiled in, so it would serve one value's code for all the later ones.
     cached = lowers_backward and not any(map(_is_changing_float, graph.graph.nodes))
-    with _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE), _compiling(), _keeping_saved_tensors():
+    with (
+        _autograd_config.patch({} if cached else _WITHOUT_AUTOGRAD_CACHE),
+        _compiling(),
+        _keeping_saved_tensors(),
+        caching_every_guard(),
+    ):
         return _compile_fx(
             graph, list(inputs), inner_compile=functools.partial(lower, ours, lowers_backward), **keywords
         )

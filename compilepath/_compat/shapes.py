@@ -26,6 +26,7 @@ _RestartFromBackend = require("torch._dynamo.exc:TensorifyScalarRestartAnalysis"
 _FIXES_SMALL_SIZES = "compilepath_fixes_small_sizes"
 _make_symbol = require("torch.fx.experimental.symbolic_shapes:make_symbol")
 _REMAINDERS = tuple(require(f"torch.utils._sympy.functions:{name}") for name in ("Mod", "PythonMod"))
+require("torch.fx.experimental.symbolic_shapes:ShapeEnv.get_pruned_guards")
 _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 # Each of these returns the function that undoes it.
@@ -98,6 +99,16 @@ def trace_again(reason: str, translator: Any = None) -> NoReturn:
     """Starts the frame over, and forgets where it had to break."""
     (translator or _current_translator()).speculation_log.clear()
     raise _RestartFromBackend(restart_reason=reason)
+
+
+def caching_every_guard() -> AbstractContextManager[None]:
+    """Inductor's cache drops a guard that names a size which was fixed later, and then serves code that needs it."""
+
+    def guards_on(shape_env: Any, sizes: Sequence[torch.SymInt]) -> list[Any]:
+        symbols = {size.node.expr for size in sizes}
+        return [each for each in shape_env.guards if shape_env.replace(each.expr).free_symbols <= symbols]
+
+    return swapped(symbolic_shapes.ShapeEnv, "get_pruned_guards", guards_on)
 
 
 def keep_constant_sizes(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -56,6 +56,16 @@ def test_a_fused_loop_still_waits_for_a_gradient_that_is_written_in_place():
     scorers(two_uses, "pipeline").train([(torch.randint(ROWS, (2, 9)), None)])
 
 
+def test_code_for_an_empty_slice_is_not_taken_from_the_cache_for_a_longer_one():
+    def inner_samples(model, x, labels):
+        inner = model.mix(x.mT).mT[1:-1]
+        diagonal = (inner / max(len(inner), 1)).diagonal(1, 1, 2)
+        return (diagonal + torch.arange(diagonal.numel()).view(diagonal.shape) * 0.37).sin().sum() + x.sum() / 99
+
+    pair = scorers(inner_samples, mix=lambda: nn.Conv1d(WIDTH, WIDTH, 3, padding=1))
+    pair.train([(torch.randint(ROWS, shape), None) for shape in ((2, 9), (2, 2), (4, 2))])
+
+
 def test_what_attention_saves_serves_every_length_in_the_users_loop():
     def attending(model, x, labels):
         future = torch.ones(x.size(1), x.size(1)).triu(1).bool()
